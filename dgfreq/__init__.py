@@ -1,0 +1,17 @@
+"""Fast, resumable domain-generalization experiments with frequency-domain methods."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PACKAGES = ("algorithms", "analysis", "bridge", "datasets", "fourier", "reporting")
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that commands which need no torch start without it.
+    if name == "load":
+        return importlib.import_module("dgfreq.training.checkpoints").load
+    if name in _PACKAGES:
+        return importlib.import_module(f"dgfreq.{name}")
+    raise AttributeError(f"module 'dgfreq' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Random batched image operations, with parameters drawn for each image."""

@@ -1,0 +1,83 @@
+"""The files of a run folder, apart from the contents of checkpoints. See docs/formats.md."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dgfreq.errors import UserError
+from dgfreq.files import is_locked, read_json, write_bytes
+from dgfreq.spec import RunSpec
+
+FORMAT_VERSION = 1
+
+
+class RunInfo(msgspec.Struct):
+    """`run.json`: the command, and what it resolved to when the run first started."""
+
+    format_version: int
+    spec: RunSpec
+    hparams: dict[str, Any]
+    dataset_fingerprint: str
+    data_dir: str | None
+    precision: str
+    threads: int
+
+
+class Progress(msgspec.Struct):
+    """`progress.json`: steps done, steps in all, and the seconds that they have taken."""
+
+    step: int
+    steps: int
+    seconds: float
+
+
+class Failure(msgspec.Struct):
+    """`failure.json`. The kind is "diverged", "settings" or "crash"."""
+
+    kind: str
+    cause: str
+    attempts: int = 1
+
+
+def check_version(version: int, path: Path | str) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this dgfreq reads up to {FORMAT_VERSION}. "
+            "Upgrade dgfreq."
+        )
+
+
+class RunFolder:
+    """The paths in one run's folder."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+
+    info = property(lambda self: self.path / "run.json")
+    results = property(lambda self: self.path / "results.jsonl")
+    done = property(lambda self: self.path / "done")
+    log = property(lambda self: self.path / "out.txt")
+    progress = property(lambda self: self.path / "progress.json")
+    failure = property(lambda self: self.path / "failure.json")
+    gradient_spectra = property(lambda self: self.path / "gradient_spectra.json")
+
+    def checkpoint(self, name: str) -> Path:
+        """`name` is "selected", "last", "resume" or "step<N>"."""
+        return self.path / f"{name}.pt"
+
+    def is_live(self) -> bool:
+        """Whether a process is training here."""
+        return is_locked(self.path)
+
+    def read_info(self) -> RunInfo | None:
+        info = read_json(self.info, RunInfo)
+        if info:
+            check_version(info.format_version, self.info)
+        return info
+
+    def write_results(self, records: Sequence[dict[str, Any]]) -> None:
+        lines = "".join(json.dumps(record, sort_keys=True) + "\n" for record in records)
+        write_bytes(self.results, lines.encode())

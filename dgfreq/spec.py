@@ -1,0 +1,83 @@
+"""What a run is (`RunSpec`), and where it happens (`Site`)."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from dgfreq.errors import UserError
+
+PROTOCOLS = ("domainbed", "paper")
+PRECISIONS = ("auto", "fp32", "bf16")
+
+_ENCODER = msgspec.json.Encoder(order="sorted")
+
+
+class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Everything that decides a run's results, and no path. None means the protocol's choice.
+
+    Defaults are left out of the hash, so a new field does not rename existing runs.
+    """
+
+    dataset: str
+    algorithm: str
+    test_envs: tuple[int, ...]
+    protocol: str
+    hparams: dict[str, Any] = {}
+    hparams_seed: int = 0
+    trial_seed: int = 0
+    seed: int = 0
+    steps: int | None = None
+    checkpoint_freq: int | None = None
+    holdout_fraction: float | None = None
+    precision: str = "auto"
+    save_model_every_checkpoint: bool = False
+    skip_model_save: bool = False
+    gradient_probe: int = 0
+
+    @property
+    def id(self) -> str:
+        """The name of the run's folder in a sweep."""
+        return hashlib.md5(_ENCODER.encode(self), usedforsecurity=False).hexdigest()
+
+    def __str__(self) -> str:
+        return (
+            f"{self.algorithm} on {self.dataset}, test_envs {list(self.test_envs)}, "
+            f"hparams_seed {self.hparams_seed}, trial_seed {self.trial_seed}"
+        )
+
+    def check(self) -> None:
+        """Refuse values that are wrong whatever the dataset and the algorithm."""
+        least = {"steps": 1, "checkpoint_freq": 1, "hparams_seed": 0, "trial_seed": 0, "seed": 0}
+        for name, low in (least | {"gradient_probe": 0}).items():
+            value = getattr(self, name)
+            if value is not None and not low <= value < 2**32:
+                raise UserError(f"--{name} must be from {low} to {2**32 - 1}, not {value}.")
+        if self.holdout_fraction is not None and not 0 < self.holdout_fraction < 1:
+            raise UserError(
+                f"--holdout_fraction must lie between 0 and 1, not {self.holdout_fraction}."
+            )
+        for name, known in (("protocol", PROTOCOLS), ("precision", PRECISIONS)):
+            if getattr(self, name) not in known:
+                raise UserError(f"--{name} must be one of {known}, not {getattr(self, name)!r}.")
+        if self.skip_model_save and self.save_model_every_checkpoint:
+            raise UserError("Give --skip_model_save or --save_model_every_checkpoint, not both.")
+
+
+class Site(msgspec.Struct, frozen=True):
+    """Settings that may change between two starts of one run."""
+
+    data_dir: str | None = None
+    device: str = "auto"
+    plugins: tuple[str, ...] = ()
+    allow_partial_data: bool = False
+    save_interval: float = 300.0
+
+
+def canonical(value: Any) -> Any:
+    """Overrides with 1.0 written as 1, so that both spellings name the same run."""
+    if isinstance(value, dict):
+        return {key: canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
