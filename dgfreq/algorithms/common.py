@@ -1,0 +1,45 @@
+"""The hyperparameters that every algorithm has. Protocols replace many of these defaults."""
+
+import math
+
+from dgfreq.augment.pipeline import AUGMENTATIONS
+from dgfreq.hparams import Choice, Fixed, LogUniform, Space
+from dgfreq.networks import NORMALIZATIONS
+
+UNIT = (0, 1)
+AT_LEAST_ONE = (1, math.inf)
+
+COMMON: Space = {
+    "lr": LogUniform(-5, -3.5, default=5e-5, positive=True, doc="Learning rate."),
+    "weight_decay": LogUniform(-6, -2, default=0.0, doc="L2 penalty, applied by the optimiser."),
+    "batch_size": LogUniform(
+        *(3, 5.5),
+        base=2,
+        default=32,
+        limits=(1, 65536),
+        doc="Images per source domain (`domainbed`), or in all (`paper`).",
+    ),
+    "backbone": Fixed(default="resnet50.ram_in1k", doc="One of ours, or a timm name."),
+    "pretrained": Fixed(default=True, doc="Start from timm's weights. False for our backbones."),
+    "image_size": Fixed(default=224, limits=(8, 1024), doc="Side of the network's input."),
+    "data_augmentation": Fixed(default=True, doc="False turns `augmentation` off."),
+    "augmentation": Fixed(default="domainbed", allowed=tuple(AUGMENTATIONS), doc="The recipe."),
+    "normalization": Fixed(
+        default="imagenet", allowed=tuple(NORMALIZATIONS), doc="Mean and deviation of the input."
+    ),
+    "optimizer": Fixed(default="adam", allowed=("adam", "sgd"), doc="SGD has momentum 0.9."),
+    "nesterov": Fixed(default=False, doc="Nesterov momentum, for SGD."),
+    "epochs": Fixed(default=0, doc="Length of the run, unless 0 or `--steps` is given."),
+    "lr_drops": Fixed(default=[], limits=UNIT, doc="Shares of the run after which lr drops."),
+    "lr_gamma": Fixed(default=0.1, limits=UNIT, doc="The factor of each drop."),
+    "resnet_dropout": Choice(
+        (0.0, 0.1, 0.5), default=0.0, limits=(0, 0.99), doc="Dropout on the penultimate vector."
+    ),
+    "freeze_bn": Fixed(default=False, doc="Keep batch-norm statistics as they were loaded."),
+    "nonlinear_classifier": Fixed(default=False, doc="DomainBed's three-layer classifier."),
+    "class_balanced": Fixed(default=False, doc="Draw every class equally often (`domainbed`)."),
+    "swad": Fixed(default=False, doc="Report the SWAD average (Cha et al., 2021)."),
+    "swad_n_converge": Fixed(default=3, limits=AT_LEAST_ONE, doc="SWAD's optimum patience."),
+    "swad_n_tolerance": Fixed(default=6, limits=AT_LEAST_ONE, doc="SWAD's overfit patience."),
+    "swad_tolerance_ratio": Fixed(default=0.3, doc="Rise in loss that SWAD calls overfitting."),
+}

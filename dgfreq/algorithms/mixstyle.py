@@ -1,0 +1,33 @@
+import torch
+from torch import Tensor, nn
+
+from dgfreq.algorithms.common import UNIT
+from dgfreq.algorithms.statistics import FeatureStatistics
+from dgfreq.augment.transfer import to_device
+from dgfreq.hparams import LogUniform, Uniform
+from dgfreq.networks import Backbone
+from dgfreq.registry import ALGORITHMS
+
+
+@ALGORITHMS.register
+class MixStyle(FeatureStatistics):
+    """Mix channel statistics between images, after every stage but the last (Zhou et al., 2021)."""
+
+    PROBABILITY = "mixstyle_prob"
+    HPARAMS = FeatureStatistics.HPARAMS | {
+        "mixstyle_prob": Uniform(0.1, 1, default=0.5, limits=UNIT, doc="Chance per layer."),
+        "mixstyle_alpha": LogUniform(
+            -1.3, 0, default=0.1, positive=True, doc="The share is Beta(alpha, alpha)."
+        ),
+    }
+
+    def places(self, backbone: Backbone) -> list[nn.Module]:
+        return backbone.stage_modules()[:-1]
+
+    def restyle(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std, order = mean.detach(), std.detach(), self.permutation(len(mean))
+        alpha = self.hparams["mixstyle_alpha"]
+        draw = self.host_rng.beta(alpha, alpha, (len(mean), 1, 1, 1))
+        share = to_device(draw, mean.device).to(mean.dtype)
+        scale = torch.lerp(std[order], std, share) / std
+        return scale, torch.lerp(mean[order], mean, share) - mean * scale
