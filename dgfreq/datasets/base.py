@@ -1,0 +1,193 @@
+"""What a dataset declares, and what it gives once loaded."""
+
+import hashlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dgfreq.datasets.stores import ArrayImages, ImageStore
+from dgfreq.errors import DatasetError, UserError, listing
+from dgfreq.files import digest
+from dgfreq.hparams import Fixed, Space, resolve
+
+
+@dataclass(frozen=True)
+class Domain:
+    """A domain's name in tables, its folder, and its published number of images."""
+
+    name: str
+    folder: str = ""
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an archive can be downloaded."""
+
+    url: str
+    md5: str | None = None
+
+
+@dataclass
+class Data:
+    """A loaded dataset: all images in one store, domain after domain.
+
+    Attributes:
+        content: identifies the images' content and order.
+        partial: whether the copy differs from the published dataset.
+        downscaled: how many images are stored smaller than their files.
+        corruptions: CIFAR-C's test sets, by (corruption, severity).
+    """
+
+    images: ImageStore
+    labels: np.ndarray
+    domain_sizes: Sequence[int]
+    classes: Sequence[str]
+    content: str
+    partial: bool = False
+    downscaled: int = 0
+    corruptions: dict[tuple[str, int], "Data"] = field(default_factory=dict)
+
+    @classmethod
+    def from_arrays(
+        cls, domains: Sequence[tuple[np.ndarray, np.ndarray]], classes: Sequence[str]
+    ) -> "Data":
+        """From a pair per domain: uint8 (N, H, W, C) images and (N,) labels that count from 0."""
+        pixels, labels = (np.concatenate(parts) for parts in zip(*domains, strict=True))
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or labels.shape != pixels.shape[:1]:
+            raise DatasetError("Each domain needs uint8 (N, H, W, C) images and (N,) labels.")
+        if not np.isin(labels, range(len(classes))).all():
+            raise DatasetError(f"Labels must count from 0 to {len(classes) - 1}.")
+        content = hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()
+        sizes = [len(part) for part, _ in domains]
+        return cls(ArrayImages(pixels), labels.astype(np.int64), sizes, classes, content)
+
+    @property
+    def domains(self) -> list[np.ndarray]:
+        """Each domain's rows."""
+        ends = itertools.accumulate(self.domain_sizes, initial=0)
+        return [np.arange(start, end) for start, end in itertools.pairwise(ends)]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal images, labels and domains, wherever they lie."""
+        return digest(self.content, self.labels.tobytes(), list(self.domain_sizes))
+
+
+class Dataset:
+    """A declaration. Making one touches no file, so that a sweep can be planned without them.
+
+    Class attributes:
+        DOMAINS: their order fixes what `test_envs` means in every record.
+        FAMILY: "photos", "digits" or "cifar"; it chooses algorithms' defaults.
+        RECIPE: the `paper` protocol's recipe, if it is not the family's.
+        SINGLE_SOURCE: domain 0 is the test set and domain 1 the training set.
+        PROBE: the test images carry the label on purpose, so results are never ranked.
+        BAND_RADII: radii of the filtered test sets that are evaluated when a run ends.
+        N_STEPS, CHECKPOINT_FREQ: for the `domainbed` protocol.
+    """
+
+    NAME: ClassVar[str]
+    DIRECTORY: ClassVar[str] = ""
+    INPUT_SHAPE: ClassVar[tuple[int, int, int]] = (3, 224, 224)
+    NUM_CLASSES: ClassVar[int | None] = None
+    DOMAINS: ClassVar[tuple[Domain, ...]] = ()
+    FAMILY: ClassVar[str] = "photos"
+    RECIPE: ClassVar[str | None] = None
+    PROTOCOL: ClassVar[str] = "domainbed"
+    SINGLE_SOURCE: ClassVar[bool] = False
+    PROBE: ClassVar[bool] = False
+    BAND_RADII: ClassVar[tuple[int, ...]] = ()
+    N_STEPS: ClassVar[int] = 5001
+    CHECKPOINT_FREQ: ClassVar[int] = 100
+    HPARAMS: ClassVar[Space] = {}
+    SOURCES: ClassVar[tuple[Source, ...]] = ()
+    TERMS: ClassVar[str] = ""
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        hparams: Mapping[str, Any] | None = None,
+        allow_partial: bool = False,
+    ) -> None:
+        self._data_dir, self.allow_partial = data_dir, allow_partial
+        space = self.space()
+        self.hparams = resolve(space, {k: v for k, v in (hparams or {}).items() if k in space})
+        self.notes: list[str] = []
+
+    @classmethod
+    def space(cls) -> Space:
+        size = Fixed(default=cls.INPUT_SHAPE[1], limits=(8, 1024), doc="Side of the input.")
+        space: Space = {"image_size": size}
+        if cls.BAND_RADII:
+            radii = [float(radius) for radius in cls.BAND_RADII]
+            space["test_radii"] = Fixed(default=radii, doc="Radii of the filtered test sets.")
+        return space | cls.HPARAMS
+
+    @property
+    def name(self) -> str:
+        return vars(type(self)).get("NAME", type(self).__name__)
+
+    @property
+    def family(self) -> str:
+        return self.FAMILY
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return self.INPUT_SHAPE[0], self.hparams["image_size"], self.hparams["image_size"]
+
+    @property
+    def data_dir(self) -> Path:
+        if self._data_dir is None:
+            raise UserError(f"{self.name} needs --data_dir, the folder that holds its images.")
+        if not Path(self._data_dir).is_dir():
+            raise DatasetError(f"--data_dir {self._data_dir} is not a folder.{self.how_to_get()}")
+        return Path(self._data_dir)
+
+    def how_to_get(self) -> str:
+        if not self.SOURCES:
+            return ""
+        return f" To fetch it: python -m dgfreq.download {self.name} --data_dir {self._data_dir}"
+
+    def domain_names(self) -> list[str]:
+        return [domain.name for domain in self.DOMAINS]
+
+    def check_test_envs(self, test_envs: Sequence[int]) -> None:
+        names = self.domain_names()
+        known = ", ".join(f"{number} ({name})" for number, name in enumerate(names))
+        if wrong := [env for env in test_envs if not 0 <= env < len(names)]:
+            raise UserError(f"{self.name} has no domain {wrong[0]}. --test_envs takes {known}.")
+        if self.SINGLE_SOURCE and list(test_envs) != [0]:
+            raise UserError(f"{self.name} has one training domain, so --test_envs must be 0.")
+        if len(set(test_envs)) == len(names):
+            raise UserError("--test_envs holds out every domain. Leave at least one to train on.")
+
+    def load(self) -> Data:
+        """Find, verify and decode the data. What the user should know goes into `notes`."""
+        raise NotImplementedError
+
+    def root(self) -> Path:
+        """The folder of this dataset alone."""
+        return self.data_dir
+
+    def side_files(self) -> list[Path]:
+        """Files that belong to the dataset but lie outside `root`."""
+        return []
+
+    def official_validation(self) -> np.ndarray | None:
+        """After `load`: a mask of the rows in the official validation split, if there is one."""
+        return None
+
+    def tolerate(self, differences: Sequence[str]) -> bool:
+        """Whether this copy differs from the published one. Only `allow_partial` permits that."""
+        if differences and not self.allow_partial:
+            raise DatasetError(
+                f"This is not the published {self.name}:{listing(differences)}\n"
+                "Results would not be comparable. To use it anyway, and have the records marked, "
+                f"pass --allow_partial_data. Or move it aside.{self.how_to_get()}"
+            )
+        return bool(differences)

@@ -1,0 +1,57 @@
+"""Decoded images, read a batch at a time."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+
+from dgfreq.datasets.decode import DECODE_THREADS, decode
+
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+class ImageStore(Protocol):
+    def fetch(self, rows: np.ndarray) -> Batch:
+        """uint8 (B, H, W, C) slots with an image in each top left corner, and (B, 2) sizes."""
+
+
+def _slots(images: Sequence[np.ndarray]) -> Batch:
+    sizes = np.array([image.shape[:2] for image in images])
+    pixels = np.zeros((len(images), *sizes.max(0), images[0].shape[2]), np.uint8)
+    for slot, image in zip(pixels, images, strict=True):
+        slot[: image.shape[0], : image.shape[1]] = image
+    return pixels, sizes
+
+
+class ArrayImages:
+    """Images of one size: a uint8 (N, H, W, C) array or memory map."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = np.asarray(array)
+
+    def fetch(self, rows: np.ndarray) -> Batch:
+        return self.array[rows], np.tile(self.array.shape[1:3], (len(rows), 1))
+
+
+class RaggedImages:
+    """Images of the given (N, 3) shapes, one after another in a flat array."""
+
+    def __init__(self, flat: np.ndarray, shapes: np.ndarray) -> None:
+        self.flat, self.shapes = np.asarray(flat), shapes
+        self.ends = np.concatenate([[0], shapes.prod(1).cumsum()])
+
+    def fetch(self, rows: np.ndarray) -> Batch:
+        ends = self.ends
+        return _slots([self.flat[ends[i] : ends[i + 1]].reshape(self.shapes[i]) for i in rows])
+
+
+class StreamedImages:
+    """Images decoded when they are needed, for a dataset too large for the cache."""
+
+    def __init__(self, paths: Sequence[str], side: int) -> None:
+        self.paths, self.side = paths, side
+
+    def fetch(self, rows: np.ndarray) -> Batch:
+        with ThreadPoolExecutor(DECODE_THREADS) as pool:
+            return _slots(list(pool.map(lambda i: decode(self.paths[i], self.side).pixels, rows)))

@@ -1,0 +1,41 @@
+"""Fetch a dataset, or verify a copy that you have."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dgfreq import cli
+from dgfreq.registry import DATASETS, load_plugins
+
+
+@cli.command
+def main(argv: Sequence[str] | None) -> int:
+    parser = argparse.ArgumentParser(prog="dgfreq download", description=__doc__)
+    add = parser.add_argument
+    add("dataset", help="a dataset's name, CIFAR10-C or CIFAR100-C")
+    add("--data_dir", type=cli.absolute_path, required=True, help="the folder of all datasets")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--archive", type=Path, metavar="FILE", help="install a zip or tar that you fetched")
+    source("--url", action="append", default=[], help="a mirror to use instead; may be repeated")
+    source("--verify", action="store_true", help="only check the copy that is there")
+    add("--allow_partial_data", action="store_true", help="accept other than the published counts")
+    cli.add_plugin_flag(parser)
+    args = parser.parse_args(argv)
+
+    from dgfreq.datasets.corruptions import CIFAR10C, CIFAR100C
+    from dgfreq.datasets.download import download, verify
+
+    load_plugins(args.plugins or ())
+    test_sets = {name: cls for cls in (CIFAR10C, CIFAR100C) for name in (cls.NAME, cls.DIRECTORY)}
+    cls = test_sets.get(args.dataset) or DATASETS.get(args.dataset)
+    dataset = cls(args.data_dir, allow_partial=args.allow_partial_data)
+    if args.verify:
+        print(verify(dataset))
+    else:
+        print(download(dataset, Path(args.data_dir), args.archive, args.url))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
