@@ -1,0 +1,29 @@
+"""Turning signals into a flag that the loop reads at a step boundary."""
+
+import os
+import signal
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+
+
+class StopFlag:
+    """`received` holds the stop signals so far. A second Ctrl-C does not wait."""
+
+    def __init__(self) -> None:
+        self.received: set[int] = set()
+        self.parent: int | None = None  # If set, the death of this process also means stop.
+
+    def install(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._handle)
+        # A batch job starts with these blocked, so one that came during start-up arrives now.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt
+        self.received.add(number)
+
+    def __bool__(self) -> bool:
+        return bool(self.received) or self.parent not in (None, os.getppid())

@@ -1,0 +1,43 @@
+"""Train one model. Run the same command again to resume it."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dgfreq import cli
+from dgfreq.registry import DATASETS
+from dgfreq.spec import RunSpec, canonical
+
+
+@cli.command
+def main(argv: Sequence[str] | None) -> int:
+    parser = argparse.ArgumentParser(prog="dgfreq train", description=__doc__)
+    add = parser.add_argument
+    add("--dataset", default="MiniDigits", help="default: %(default)s")
+    add("--algorithm", default="ERM", help="default: %(default)s")
+    add("--test_envs", type=int, nargs="+", default=[0], help="held-out domains (default: 0)")
+    add("--output_dir", type=cli.absolute_path, default="train_output", help="the run's folder")
+    add("--hparams_seed", type=int, help="seed of the random search; 0 gives the defaults")
+    add("--trial_seed", type=int, help="seed of the data splits and of the random search")
+    add("--seed", type=int, help="seed of everything else")
+    cli.add_run_flags(parser)
+    args = parser.parse_args(argv)
+
+    site = cli.site_from(args)
+    fields = cli.given(args, RunSpec.__struct_fields__)
+    fields["protocol"] = args.protocol or DATASETS.get(args.dataset).PROTOCOL
+    fields["hparams"] = canonical(args.hparams or {})
+    fields["test_envs"] = tuple(sorted(set(args.test_envs)))
+    spec = RunSpec(**fields)
+    spec.check()
+
+    from dgfreq.training.run import run
+    from dgfreq.signals import StopFlag
+
+    run(spec, site, Path(args.output_dir), StopFlag())
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""One run: its protocol, loop, evaluation and checkpoints."""

@@ -1,0 +1,79 @@
+"""The defaults that each protocol gives to all algorithms alike."""
+
+import dataclasses
+import math
+from typing import Any
+
+from dgfreq.algorithms.common import COMMON
+from dgfreq.datasets import Dataset
+from dgfreq.hparams import Fixed, Space
+
+_PHOTOS = {"backbone": "resnet18", "augmentation": "crop_jitter_flip", "normalization": "imagenet"}
+_DIGITS = {"backbone": "convnet", "augmentation": "crop_jitter", "normalization": "half"}
+_CIFAR = {"backbone": "cifar_resnet18", "augmentation": "pad_flip", "normalization": "cifar"}
+_FREQBIAS = _CIFAR | {"augmentation": "reflect_flip", "epochs": 200, "batch_size": 128, "lr": 0.1}
+_SGD = {"optimizer": "sgd", "weight_decay": 5e-4, "epochs": 50, "batch_size": 64}
+
+# The `paper` protocol. The first three are PhaMa's, and "freqbias" and "cdes" those of Lin et al.
+# The ConvNet has no batch norm, and with Nesterov momentum some of its runs stay at chance.
+RECIPES: dict[str, dict[str, Any]] = {
+    "photos": _PHOTOS | {"lr": 0.001, "lr_drops": [0.8], "nesterov": True},
+    "digits": _DIGITS | {"lr": 0.05, "lr_drops": [0.4, 0.8]},
+    "cifar": _CIFAR
+    | {"epochs": 200, "batch_size": 128, "lr": 0.1, "nesterov": True}
+    | {"lr_drops": [0.3, 0.6, 0.9], "lr_gamma": 0.2},
+    "freqbias": _FREQBIAS | {"lr_drops": [0.25, 0.5, 0.75]},
+    "cdes": _FREQBIAS | {"epochs": 150, "batch_size": 100, "lr": 0.01, "lr_drops": [1 / 3, 2 / 3]},
+    "imagenet": _FREQBIAS | _PHOTOS | {"lr_drops": [0.25, 0.5, 0.75], "pretrained": False},
+    "demo": _DIGITS | {"lr": 0.02, "lr_drops": [0.4, 0.8]},
+}
+
+
+def _searched(name: str, default: Any, low: float, high: float) -> Any:
+    return dataclasses.replace(COMMON[name], default=default, low=low, high=high)  # type: ignore[call-arg]
+
+
+def _fixed(name: str) -> Fixed:
+    old = COMMON[name]
+    return Fixed(default=old.default, doc=old.doc, limits=old.limits)
+
+
+def _domainbed(dataset: Dataset, recipe: str) -> tuple[Space, dict[str, Any]]:
+    if dataset.family == "photos":
+        return {}, {"pretrained": False} if recipe == "imagenet" else {}
+    search = {
+        "lr": _searched("lr", 1e-3, -4.5, -2.5),
+        "batch_size": _searched("batch_size", 64, 3, 9),
+        "weight_decay": _fixed("weight_decay"),
+    }
+    defaults = {name: RECIPES[recipe][name] for name in ("augmentation", "normalization")}
+    defaults["backbone"] = "mnist_cnn" if dataset.input_shape[1] == 28 else "wrn16_2"
+    if recipe == "demo":
+        defaults |= {"backbone": "convnet", "batch_size": 16}
+    return search, defaults
+
+
+def _paper(recipe: str) -> tuple[Space, dict[str, Any]]:
+    defaults = _SGD | RECIPES[recipe]
+    centre = math.log10(defaults["lr"])
+    search = {
+        "lr": _searched("lr", defaults["lr"], centre - 1, centre + 0.3),
+        "weight_decay": _searched("weight_decay", 5e-4, -5, -3),
+        "batch_size": _fixed("batch_size"),
+        "resnet_dropout": _fixed("resnet_dropout"),
+    }
+    return search, defaults
+
+
+def protocol_space(protocol: str, dataset: Dataset, recipe: Any = None) -> Space:
+    """The common hyperparameters and the dataset's own, with the protocol's defaults and search."""
+    usual = dataset.RECIPE or dataset.family
+    choice = Fixed(default=usual, allowed=tuple(RECIPES), doc="The source of these defaults.")
+    recipe = choice.check("recipe", recipe or usual)
+    if protocol == "paper":
+        search, defaults = _paper(recipe)
+    else:
+        search, defaults = _domainbed(dataset, recipe)
+    space = COMMON | search
+    space |= {name: dataclasses.replace(space[name], default=v) for name, v in defaults.items()}
+    return space | {"recipe": choice} | dataset.space()

@@ -1,0 +1,73 @@
+"""A run step by step: its length, batches, learning rate and evaluations."""
+
+import math
+
+import numpy as np
+
+from dgfreq.errors import UserError
+from dgfreq.hparams import seed_hash
+from dgfreq.training.settings import Settings
+from dgfreq.training.splits import Splits
+
+
+class Schedule:
+    """Everything here is a function of the seed and the step, so resuming needs no state."""
+
+    def __init__(self, settings: Settings, splits: Splits, labels: np.ndarray) -> None:
+        spec, self.hparams = settings.spec, settings.hparams
+        self.pooled = spec.protocol == "paper"
+        # With an official split nothing else would tell two trials apart.
+        self.seed = seed_hash(spec.seed, spec.trial_seed) if self.pooled else spec.seed
+        self.batch_size: int = self.hparams["batch_size"]
+        self.sources = [splits.inside[env] for env in splits.sources]
+        self.frequency = spec.checkpoint_freq
+        if self.pooled:
+            self.pool = np.concatenate(self.sources)
+            self.owner = np.repeat(np.arange(len(self.sources)), list(map(len, self.sources)))
+            self.steps_per_epoch: float = len(self.pool) // self.batch_size
+            if not self.steps_per_epoch:
+                raise UserError(
+                    f"batch_size {self.batch_size} is more than the {len(self.pool)} training "
+                    "images, and incomplete batches are dropped. Lower it."
+                )
+            self._shuffle = (-1, self.pool)
+        else:
+            self.steps_per_epoch = min(len(rows) / self.batch_size for rows in splits.inside)
+            self.frequency = self.frequency or settings.dataset.CHECKPOINT_FREQ
+            balanced = self.hparams["class_balanced"]
+            self.chances = [_balance(labels[rows]) if balanced else None for rows in self.sources]
+        by_epochs = math.ceil(self.hparams["epochs"] * self.steps_per_epoch)
+        self.steps: int = spec.steps or by_epochs or settings.dataset.N_STEPS
+
+    def batch(self, step: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """The rows to train on, by source domain. A pooled batch may lack a domain."""
+        if not self.pooled:
+            pairs = zip(self.sources, self.chances, strict=True)
+            return [rng.choice(rows, self.batch_size, p=chances) for rows, chances in pairs]
+        epoch, place = divmod(step, int(self.steps_per_epoch))
+        if self._shuffle[0] != epoch:
+            shuffler = np.random.default_rng([self.seed, epoch, 1])
+            self._shuffle = (epoch, shuffler.permutation(len(self.pool)))
+        chosen = self._shuffle[1][place * self.batch_size : (place + 1) * self.batch_size]
+        owners = self.owner[chosen]
+        return [self.pool[chosen[owners == owner]] for owner in np.unique(owners)]
+
+    def lr_factor(self, step: int) -> float:
+        drops = sum(step >= round(share * self.steps) for share in self.hparams["lr_drops"])
+        return self.hparams["lr_gamma"] ** drops
+
+    def evaluates(self, step: int) -> bool:
+        """Whether an evaluation follows the update of `step`, which counts from 0."""
+        if step == self.steps - 1:
+            return True
+        if self.frequency:
+            return step % self.frequency == 0
+        return (step + 1) % self.steps_per_epoch == 0
+
+    def epoch(self, step: int) -> float:
+        return (step + self.pooled) / self.steps_per_epoch
+
+
+def _balance(labels: np.ndarray) -> np.ndarray:
+    weights = 1 / np.bincount(labels)[labels]
+    return weights / weights.sum()
