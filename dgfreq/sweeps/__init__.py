@@ -1,0 +1,1 @@
+"""Many runs: planning them, knowing their state, and running them here or on SLURM."""

@@ -1,0 +1,55 @@
+"""The flags that choose a launcher, for every command that has one."""
+
+import argparse
+import sys
+
+from dgfreq.cli import given
+from dgfreq.errors import UserError
+from dgfreq.sweeps.config import Launcher, convert, read_toml
+
+_FOR_BOTH = {"command_launcher", "max_parallel", "runs_per_gpu", "retries"}
+
+
+def add_launcher_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("launcher").add_argument
+    add("--command_launcher", choices=("local", "slurm"), help="default: local")
+    add("--profile", metavar="FILE.toml", help="a cluster profile; flags override it")
+    add("--max_parallel", type=int, help="cap on runs at once (local) or jobs at once (slurm: 64)")
+    add("--runs_per_gpu", type=int, help="runs that share a GPU at once (default 1)")
+    add("--retries", type=int, help="further attempts after a crash (default 2)")
+    add = parser.add_argument_group("SLURM").add_argument
+    for name in ("partition", "account", "qos", "constraint"):
+        add(f"--{name}")
+    add("--gpus", type=int, help="per job (default 1)")
+    add("--cpus", type=int, help="per job (default 4)")
+    add("--mem_gb", type=int, help="per job (default: the cluster's)")
+    add("--timeout_min", type=int, help="time limit per job, after which it requeues (default 240)")
+    add(
+        "--setup",
+        action="append",
+        metavar="LINE",
+        help="a shell line to run first; may be repeated",
+    )
+    add("--runs_per_task", type=int, help="runs that one job works through (default: one per slot)")
+    add("--max_requeues", type=int, help="default 50")
+
+
+def launcher_from(args: argparse.Namespace) -> Launcher:
+    values = read_toml(args.profile) | given(args, Launcher.__struct_fields__)
+    if args.profile:
+        values.setdefault("command_launcher", "slurm")
+    launcher = convert(values, Launcher, args.profile)
+    only_slurm = given(args, set(Launcher.__struct_fields__) - _FOR_BOTH)
+    if launcher.command_launcher == "local" and only_slurm:
+        raise UserError(f"--{next(iter(only_slurm))} needs --command_launcher slurm.")
+    return launcher
+
+
+def confirm(question: str, skip: bool) -> bool:
+    """Ask at a terminal. Without one, the command itself is the consent."""
+    if skip or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return True
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

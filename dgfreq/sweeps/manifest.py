@@ -1,0 +1,34 @@
+"""The list of every run that was ever launched into a sweep folder."""
+
+from pathlib import Path
+
+import msgspec
+
+from dgfreq.errors import UserError
+from dgfreq.files import read_json, write_json
+from dgfreq.records import FORMAT_VERSION, check_version
+from dgfreq.spec import RunSpec
+from dgfreq.sweeps.tasks import state_folder
+
+
+class Manifest(msgspec.Struct):
+    """Run ids leave out paths, so the fingerprints keep other data from passing as done."""
+
+    runs: dict[str, RunSpec] = {}
+    fingerprints: dict[str, str] = {}
+    format_version: int = FORMAT_VERSION
+
+    def save(self, root: Path) -> None:
+        write_json(state_folder(root) / "manifest.json", self)
+
+
+def read_manifest(root: Path) -> Manifest:
+    manifest = read_json(state_folder(root) / "manifest.json", Manifest) or Manifest()
+    check_version(manifest.format_version, root)
+    return manifest
+
+
+def launched_runs(root: Path) -> dict[str, RunSpec]:
+    if runs := read_manifest(root).runs:
+        return runs
+    raise UserError(f"No sweep was launched in {root}. Give a sweep's folder as --output_dir.")

@@ -1,0 +1,110 @@
+"""From a sweep's description to its runs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dgfreq.errors import UserError
+from dgfreq.hparams import seed_hash
+from dgfreq.registry import ALGORITHMS, DATASETS
+from dgfreq.spec import RunSpec, Site, canonical
+from dgfreq.sweeps.config import Sweep
+
+MAX_RUNS = 1_000_000
+_SHARED = [name for name in Sweep.__struct_fields__ if name in RunSpec.__struct_fields__]
+
+
+def _own(table: Mapping[str, Any], algorithm: str, sweep: Sweep) -> dict[str, Any]:
+    """A table's entries for one algorithm. A subtable named after it wins.
+
+    An entry that only other algorithms of the sweep declare is left to them.
+    """
+    shared = {key: value for key, value in table.items() if not isinstance(value, dict)}
+    if shared and len(sweep.algorithms) > 1:
+        declared = {key for name in sweep.algorithms for key in ALGORITHMS.get(name).HPARAMS}
+        foreign = declared - ALGORITHMS.get(algorithm).HPARAMS.keys()
+        shared = {key: value for key, value in shared.items() if key not in foreign}
+    return shared | table.get(algorithm, {})
+
+
+def overrides_of(algorithm: str, sweep: Sweep) -> Iterator[dict[str, Any]]:
+    """The fixed hyperparameters of each row of the algorithm: every variant on every grid point."""
+    fixed, grid = _own(sweep.hparams, algorithm, sweep), _own(sweep.grid, algorithm, sweep)
+    for name, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise UserError(f"The grid's {name} must be a list of values, not {values!r}.")
+    _limit(math.prod(map(len, grid.values())))
+    for variant in sweep.variants.get(algorithm) or [{}]:
+        for point in itertools.product(*grid.values()):
+            yield canonical(fixed | dict(zip(grid, point, strict=True)) | variant)
+
+
+def _limit(count: int) -> None:
+    if count > MAX_RUNS:
+        raise UserError(f"This sweep has more than {MAX_RUNS:,} runs. Split it or make it smaller.")
+
+
+def _held_out(dataset: Any, sweep: Sweep, protocol: str) -> list[tuple[int, ...]]:
+    count = len(dataset.domain_names())
+    targets = sweep.test_envs or ([0] if dataset.SINGLE_SOURCE else range(count))
+    for env in targets:
+        dataset.check_test_envs([env])
+    held: list[tuple[int, ...]] = [(env,) for env in targets]
+    if protocol == "domainbed" and not sweep.single_test_envs and count > 2:
+        held += [
+            pair for pair in itertools.combinations(range(count), 2) if set(pair) & set(targets)
+        ]
+    return held
+
+
+def plan(sweep: Sweep, site: Site) -> dict[str, RunSpec]:
+    """The runs by id. The first trial comes first, so that a table fills early."""
+    nested = [k for t in (sweep.hparams, sweep.grid) for k, v in t.items() if isinstance(v, dict)]
+    for name in (*nested, *sweep.variants):
+        if name not in sweep.algorithms:
+            ALGORITHMS.get(name)  # Flags may leave out a file's algorithm, but not misspell it.
+    shared = {name: getattr(sweep, name) for name in _SHARED}
+    cells: list[tuple[dict[str, Any], range]] = []
+    for name, algorithm in itertools.product(sweep.datasets, sweep.algorithms):
+        for overrides in overrides_of(algorithm, sweep):
+            dataset = DATASETS.get(name)(site.data_dir, overrides)
+            protocol = sweep.protocol or dataset.PROTOCOL
+            draws = range(
+                sweep.n_hparams_from, sweep.n_hparams or (1 if protocol == "paper" else 20)
+            )
+            if not draws:
+                raise UserError(
+                    f"--n_hparams_from must be below --n_hparams, which is {draws.stop}."
+                )
+            own = {
+                "dataset": name,
+                "algorithm": algorithm,
+                "protocol": protocol,
+                "hparams": overrides,
+            }
+            for test_envs in _held_out(dataset, sweep, protocol):
+                cells.append((shared | own | {"test_envs": test_envs}, draws))
+    _limit(sweep.n_trials * sum(len(draws) for _, draws in cells))
+    RunSpec(**cells[0][0]).check()
+
+    runs = {}
+    for trial, (cell, draws) in itertools.product(range(sweep.n_trials), cells):
+        identity = cell["dataset"], cell["algorithm"], list(cell["test_envs"])
+        for draw in draws:
+            seed = seed_hash(*identity, draw, trial)
+            spec = RunSpec(**cell, hparams_seed=draw, trial_seed=trial, seed=seed)
+            runs[spec.id] = spec
+    return runs
+
+
+def describe(runs: Sequence[RunSpec]) -> str:
+    datasets = ", ".join(dict.fromkeys(run.dataset for run in runs))
+    algorithms = ", ".join(dict.fromkeys(run.algorithm for run in runs))
+    text = f"Plan: {len(runs)} runs of {algorithms} on {datasets}."
+    if pairs := sum(len(run.test_envs) > 1 for run in runs):
+        text += (
+            f"\n{len(runs) - pairs} hold out one domain. The other {pairs} serve only "
+            "leave-one-domain-out selection; --single_test_envs leaves them out."
+        )
+    return text

@@ -1,0 +1,161 @@
+"""A bounded pool of forked processes, one per task. It runs locally and inside each SLURM job.
+
+The parent only imports, so tasks share one start-up, and it never touches CUDA or a thread pool,
+so forking is safe. A process per task keeps one task's failure from the others.
+"""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dgfreq.errors import Busy, Diverged, Interrupted, UserError
+from dgfreq.files import write_json
+from dgfreq.records import Failure, RunFolder
+from dgfreq.registry import load_plugins
+from dgfreq.signals import StopFlag
+from dgfreq.sweeps.tasks import Work
+
+_FORK = multiprocessing.get_context("fork")
+
+
+class Slot(NamedTuple):
+    """A place for one task at a time: its CUDA_VISIBLE_DEVICES, if any, and its threads."""
+
+    gpu: str | None
+    threads: int
+
+
+class Child:
+    """`function()` in a forked process."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._answer, sender = _FORK.Pipe(duplex=False)
+        self.process = _FORK.Process(target=self._main, args=(function, sender))
+        self.process.start()
+        sender.close()
+
+    @staticmethod
+    def _main(function: Callable[[], Any], sender: Connection) -> None:
+        try:
+            answer = "done", function()
+        except (Interrupted, KeyboardInterrupt):
+            answer = "stopped", ""
+        except UserError as error:
+            kinds = {Busy: "stopped", Diverged: "diverged"}
+            answer = kinds.get(type(error), "settings"), str(error)
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            answer = "crash", f"{type(error).__name__}: {error}"
+        with contextlib.suppress(OSError):
+            sender.send(answer)
+
+    def fileno(self) -> int:
+        return self._answer.fileno()
+
+    def result(self) -> tuple[str, Any]:
+        """Wait for ("done", value), or for another outcome and its cause."""
+        with self._answer:
+            try:
+                answer = self._answer.recv()
+            except EOFError:
+                answer = None
+        self.process.join()
+        code = self.process.exitcode or 0
+        killed = (
+            f"Killed by {signal.strsignal(-code)!r}, perhaps for lack of memory."
+            if code < 0
+            else ""
+        )
+        return answer or ("crash", killed or f"Exited with status {code}.")
+
+
+def in_child(function: Callable[[], Any]) -> Any:
+    """`function()`, computed in a child so that this process stays safe to fork."""
+    outcome, value = Child(function).result()
+    if outcome == "stopped":
+        raise Interrupted
+    if outcome != "done":
+        raise UserError(value)
+    return value
+
+
+def preload(work: Work) -> Any:
+    load_plugins(work.site.plugins)
+    module = importlib.import_module(work.module)
+    if hasattr(module, "preload"):
+        module.preload(work.payloads.values(), work.site)
+    gc.freeze()  # Or each child's collector would copy the pages that it inherits.
+    return module
+
+
+def _start(module: Any, work: Work, task: str, root: Path, slot: Slot, stop: StopFlag) -> Child:
+    parent, folder = os.getpid(), RunFolder(root / task)
+
+    def main() -> None:
+        stop.parent = parent
+        folder.path.mkdir(exist_ok=True)
+        with folder.log.open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        if slot.gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu
+        os.environ["OMP_NUM_THREADS"] = str(slot.threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(slot.threads)
+        module.run_task(work.payloads[task], work.site, folder.path, stop)
+
+    return Child(main)
+
+
+def run_pool(
+    work: Work,
+    tasks: Sequence[str],
+    root: Path,
+    slots: Sequence[Slot],
+    retries: int,
+    stop: StopFlag,
+    cancelled: Callable[[], bool],
+) -> Iterator[str | None]:
+    """Run the tasks until all have ended or `stop`. Yields each one's id then, and None when idle."""
+    module = preload(work)
+    waiting, free = deque((task, 1) for task in tasks), list(slots)[::-1]
+    running: dict[Child, tuple[str, int, Slot]] = {}
+    stop.install()
+    while running or (waiting and not stop):
+        if cancelled():
+            stop.received.add(signal.SIGTERM)
+        while waiting and free and not stop:
+            task, attempt = waiting.popleft()
+            if not RunFolder(root / task).done.exists():
+                slot = free.pop()
+                running[_start(module, work, task, root, slot, stop)] = task, attempt, slot
+        for child in running if stop else ():
+            child.process.terminate()
+        ended: Any = wait(list(running), timeout=0.5 * bool(running))  # type: ignore[arg-type]
+        for child in ended:
+            (task, attempt, slot), (outcome, cause) = running.pop(child), child.result()
+            free.append(slot)
+            if outcome == "crash" and (stop or attempt <= retries):
+                waiting.appendleft((task, attempt + 1))
+                continue
+            if outcome not in ("done", "stopped"):
+                record_failure(root / task, Failure(outcome, cause, attempt))
+            yield task
+        yield None
+
+
+def record_failure(folder: Path, failure: Failure) -> None:
+    with contextlib.suppress(OSError):  # The cause may be a full disk.
+        folder.mkdir(exist_ok=True)
+        write_json(RunFolder(folder).failure, failure)

@@ -1,0 +1,45 @@
+"""Sharing a machine's GPUs and cores between tasks."""
+
+import os
+
+import psutil
+
+from dgfreq.sweeps.config import Launcher
+from dgfreq.sweeps.pool import Slot, in_child
+from dgfreq.sweeps.tasks import Work
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def visible_gpus(device: str, in_job: bool) -> list[str]:
+    """The values of CUDA_VISIBLE_DEVICES that give a task one GPU each."""
+    if device == "cpu":
+        return []
+    listed = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    if in_job:
+        return [gpu for gpu in listed if gpu != "NoDevFiles"]
+    count = in_child(_count_gpus)
+    gpus = listed[:count] or [str(number) for number in range(count)]
+    return [gpus[int(device[5:])]] if device.startswith("cuda:") else gpus
+
+
+def make_slots(work: Work, launcher: Launcher, gpus: list[str], tasks: int) -> list[Slot]:
+    """Slots for `tasks` tasks in all. GPUs take turns, so that few tasks spread over them."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    if launcher.command_launcher == "slurm":
+        cores, count = min(cores, launcher.cpus), max(1, len(gpus)) * launcher.runs_per_gpu
+    elif gpus:
+        count = min(len(gpus) * launcher.runs_per_gpu, launcher.max_parallel or tasks)
+    else:
+        # One thread per run is the most efficient use of cores, as far as memory allows.
+        fitting = int(0.8 * psutil.virtual_memory().total) // work.memory
+        count = launcher.max_parallel or max(1, min(cores, fitting))
+    count = min(count, tasks)
+    threads = max(1, cores // count)
+    return [Slot(gpus[n % len(gpus)] if gpus else None, threads) for n in range(count)]

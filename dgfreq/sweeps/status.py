@@ -1,0 +1,86 @@
+"""`sweep status`: counts, progress, time left, and failures by cause."""
+
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from dgfreq.files import read_json
+from dgfreq.records import Progress, RunFolder
+from dgfreq.spec import RunSpec
+from dgfreq.sweeps.manifest import launched_runs
+from dgfreq.sweeps.state import STATES, Survey, survey
+
+_TIMED_PER_KIND = 5
+_STOPPED = "Stopped before the end: cancelled, killed, or its job failed. Launch again to resume."
+
+
+def failures(state: Survey) -> list[dict[str, Any]]:
+    """The tasks that ended without a result, grouped by cause, commonest first."""
+    groups: dict[str, dict[str, Any]] = {}
+    for task in state.having("failed", "diverged", "stopped"):
+        cause = state.failures[task].cause if task in state.failures else _STOPPED
+        alike = re.sub(r"[0-9a-f]{8,}|\d+", "", cause)
+        group = groups.setdefault(alike, {"state": state.states[task], "cause": cause, "logs": []})
+        group["logs"].append(str(state.log_of(task)))
+    return sorted(groups.values(), key=lambda group: -len(group["logs"]))
+
+
+def failure_text(groups: list[dict[str, Any]]) -> str:
+    return "\n".join(
+        f"\n{len(group['logs'])} {group['state']}: {group['cause']}"
+        + "".join(f"\n  {log}" for log in group["logs"])
+        for group in groups
+    )
+
+
+def _progress(state: Survey, runs: Mapping[str, RunSpec]) -> tuple[float, float | None]:
+    """The share of all runs' steps that is done, and the seconds left at the present pace."""
+    shares: dict[str, float] = {}
+    durations = defaultdict(list)
+    for name, now in state.states.items():
+        kind = runs[name].dataset, runs[name].algorithm
+        timed = now == "done" and len(durations[kind]) < _TIMED_PER_KIND
+        if timed or now in ("running", "stopped", "failed"):
+            progress = read_json(RunFolder(state.root / name).progress, Progress)
+            if progress and progress.step:
+                shares[name] = progress.step / progress.steps
+                durations[kind].append(progress.seconds / shares[name])
+    done = sum(1 if now == "done" else shares.get(name, 0) for name, now in state.states.items())
+    usual = {kind: statistics.median(times) for kind, times in durations.items() if times}
+    running = len(state.having("running"))
+    if not (usual and running):
+        return done / len(runs), None
+    overall = statistics.fmean(usual.values())
+    left = sum(
+        usual.get((runs[name].dataset, runs[name].algorithm), overall) * (1 - shares.get(name, 0))
+        for name in state.having("running", "queued")
+    )
+    return done / len(runs), left / running
+
+
+def status(root: Path) -> dict[str, Any]:
+    runs = launched_runs(root)
+    state = survey(root, runs)
+    counts, (share, seconds) = Counter(state.states.values()), _progress(state, runs)
+    return {
+        "runs": len(runs),
+        "counts": {name: counts[name] for name in STATES},
+        "progress": share,
+        "seconds_left": seconds,
+        "failures": failures(state),
+        "problem": state.problem if counts["unknown"] else None,
+    }
+
+
+def status_text(report: dict[str, Any]) -> str:
+    counts = ", ".join(f"{count} {name}" for name, count in report["counts"].items() if count)
+    lines = [f"{report['runs']} runs: {counts}.", f"Progress: {report['progress']:.1%}."]
+    if report["seconds_left"] is not None:
+        lines[-1] += f" About {timedelta(seconds=round(report['seconds_left']))} left at this pace."
+    if report["problem"]:
+        lines.append(f"Some states are unknown. {report['problem']}")
+    return "\n".join(filter(None, [*lines, failure_text(report["failures"])]))

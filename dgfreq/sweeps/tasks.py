@@ -1,0 +1,75 @@
+"""Tasks, and the record of which launch has claimed which. Kept in `<folder>/.dgfreq/`."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dgfreq.files import read_json, write_json
+from dgfreq.records import FORMAT_VERSION, check_version
+from dgfreq.spec import Site
+from dgfreq.sweeps.config import Launcher
+
+
+class Work(msgspec.Struct):
+    """Tasks of one kind. A task's id names its folder, where it leaves `done` or `failure.json`.
+
+    Attributes:
+        module: has `run_task(payload, site, folder, stop)`, and may have `preload`.
+        payloads: JSON-like values by task id.
+        memory: a rough need per task on a CPU, in bytes.
+    """
+
+    module: str
+    payloads: dict[str, Any]
+    site: Site
+    memory: int = 2**30
+
+
+class Submission(msgspec.Struct):
+    """One local launch or one job array. `jobs` lists the task ids of each of its jobs."""
+
+    name: str
+    root: str
+    jobs: list[list[str]]
+    launcher: Launcher
+    job_id: str = ""
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def is_local(self) -> bool:
+        return self.launcher.command_launcher == "local"
+
+    @property
+    def folder(self) -> Path:
+        return state_folder(Path(self.root)) / "jobs" / self.name
+
+    def save(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_json(self.folder / "submission.json", self)
+
+
+def state_folder(root: Path) -> Path:
+    return root / ".dgfreq"
+
+
+def new_submission(root: Path, jobs: list[list[str]], launcher: Launcher) -> Submission:
+    # The name is the job's, so it can be found even if the launch died before learning its id.
+    return Submission(f"dgfreq-{uuid.uuid4().hex[:12]}", str(root), jobs, launcher)
+
+
+def read_submissions(root: Path) -> list[Submission]:
+    """Oldest first. Those made before the folder was moved or copied have another `root`."""
+    paths = sorted(state_folder(root).glob("jobs/*/submission.json"), key=_written)
+    submissions = list(filter(None, (read_json(path, Submission) for path in paths)))
+    for submission in submissions:
+        check_version(submission.format_version, root)
+    return submissions
+
+
+def _written(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:  # A refused submission is removed at once.
+        return 0
