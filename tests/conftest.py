@@ -1,0 +1,146 @@
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+# CI has the real data and SLURM, so there a test that lacks them fails instead of skipping.
+REQUIRED = os.environ.get("DGFREQ_TEST_REQUIRE", "").split(",")
+
+torch.set_num_threads(1)
+
+
+def lacking(what, reason):
+    (pytest.fail if what in REQUIRED else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DGFREQ_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def unpack(tmp_path_factory):
+    """The folder into which a sample archive is unpacked. Tests must not change it."""
+    folders = {}
+
+    def get(name):
+        if not (SHARED / f"{name}.tar.gz").exists():
+            lacking("data", f"needs the real data in ../shared/data/{name}.tar.gz")
+        if name not in folders:
+            folders[name] = tmp_path_factory.mktemp(name)
+            with tarfile.open(SHARED / f"{name}.tar.gz") as archive:
+                archive.extractall(folders[name], filter="data")
+        return folders[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def photos(unpack):
+    """Eight real PACS images, uint8, (8, 227, 227, 3)."""
+    paths = sorted(unpack("pacs_sample").glob("PACS/*/*/*"))[::70]
+    return np.stack([Image.open(path).convert("RGB") for path in paths])
+
+
+@pytest.fixture(scope="session")
+def cifar(unpack):
+    """Real CIFAR-10 images in [0, 1] and their labels, shuffled, by split."""
+
+    def read(split):
+        paths = sorted((unpack("cifar10_sample") / "cifar10" / split).glob("*/*.png"))
+        paths = [paths[i] for i in np.random.default_rng(0).permutation(len(paths))]
+        classes = sorted({path.parent.name for path in paths})
+        pixels = torch.from_numpy(np.stack([Image.open(path) for path in paths]))
+        labels = torch.tensor([classes.index(path.parent.name) for path in paths])
+        return pixels.permute(0, 3, 1, 2).contiguous() / 255, labels
+
+    return {split: read(split) for split in ("train", "test")}
+
+
+@pytest.fixture(scope="session")
+def domainbed():
+    path = os.environ.get("DOMAINBED_PATH")
+    if not path:
+        lacking("domainbed", "needs a DomainBed checkout in DOMAINBED_PATH")
+    return Path(path)
+
+
+def command(name, *args):
+    args = [json.dumps(a) if isinstance(a, dict) else str(a) for a in args]
+    return [sys.executable, "-m", f"dgfreq.{name}", *args]
+
+
+def cli(name, *args, status=0, **options):
+    """Run a command as a user would, in its own process."""
+    result = subprocess.run(
+        command(name, *args), capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+@pytest.fixture
+def call(capsys):
+    """Run a command's `main` in this process, which spares the start-up. Returns its output."""
+    import importlib
+    import signal
+
+    def run(name, *args, status=0):
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+        handlers = {number: signal.getsignal(number) for number in numbers}
+        capsys.readouterr()
+        try:
+            code = importlib.import_module(f"dgfreq.{name}").main(command(name, *args)[3:])
+        except SystemExit as error:
+            code = error.code
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        output = capsys.readouterr()
+        assert code == status, output.out + output.err
+        return output.err if status else output.out
+
+    return run
+
+
+def records(folder):
+    return [json.loads(line) for line in (Path(folder) / "results.jsonl").read_text().splitlines()]
+
+
+def results(folder):
+    """The records without what depends on the clock or the path."""
+    varying = {"args", "step_time", "seconds", "mem_gb"}
+    return [{k: v for k, v in record.items() if k not in varying} for record in records(folder)]
+
+
+def weights(folder, name="last"):
+    return torch.load(Path(folder) / f"{name}.pt", weights_only=True)["weights"]
+
+
+def assert_same_run(first, second):
+    assert results(first) == results(second)
+    for name in ("last", "selected"):
+        torch.testing.assert_close(weights(first, name), weights(second, name), rtol=0, atol=0)
+
+
+def wait_for(condition, seconds=120):
+    import time
+
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
