@@ -32,6 +32,9 @@ class HParam:
     positive: bool = False
     allowed: Sequence[Any] = ()
 
+    def default_for(self, tags: Sequence[str]) -> Any:
+        return next((self.defaults[tag] for tag in tags if tag in self.defaults), self.default)
+
     def draw(self, rng: Any, default: Any) -> Any:
         """A value for random search, from a NumPy `RandomState`."""
         return default
@@ -45,7 +48,7 @@ class HParam:
         kind = type(self.default)
         if kind is list and isinstance(value, list | tuple):
             item = HParam(default=(self.default or [0.0])[0], limits=self.limits)
-            return [item.check(name, entry) for entry in value]
+            value = [item.check(name, entry) for entry in value]
         if type(value) in (int, float):
             if not math.isfinite(value):
                 raise UserError(f"The hyperparameter {name} must be finite, not {value}.")
@@ -130,9 +133,7 @@ def resolve(
             raise UserError(f"Unknown hyperparameter {name!r}. {suggest(name, space)}")
     values = {}
     for name, declared in space.items():
-        value = next(
-            (declared.defaults[tag] for tag in tags if tag in declared.defaults), declared.default
-        )
+        value = declared.default_for(tags)
         if name in overrides:
             value = declared.check(name, overrides[name])
         elif hparams_seed and not isinstance(declared, Fixed):

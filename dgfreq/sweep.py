@@ -70,7 +70,7 @@ def _launch(args: argparse.Namespace, root: Path) -> int:
     if state.having("done"):
         from dgfreq.reporting import leaderboard, render
 
-        print(f"\n{render(leaderboard([root], rules='first'), 'text')}")
+        print(f"\n{render(leaderboard([root], rules=['usual']), 'text')}")
     if groups := failures(state):
         print(failure_text(groups), file=sys.stderr)
     return 1 if groups else 0

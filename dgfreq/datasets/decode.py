@@ -27,8 +27,9 @@ def stored_side(image_size: int) -> int:
 
 def decode(path: str, side: int) -> Decoded:
     """The image as a viewer shows it, with its shorter side at most `side`."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageFile, ImageOps
 
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # Importing DomainBed turns it on.
     try:
         content = Path(path).read_bytes()
         image = Image.open(io.BytesIO(content))

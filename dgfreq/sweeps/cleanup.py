@@ -19,7 +19,8 @@ _PATIENCE = 90
 
 def cancel(root: Path) -> str:
     """Stop this sweep's jobs and local launches, and wait for their runs to save."""
-    launched_runs(root)
+    if not read_submissions(root):
+        launched_runs(root)
     with lock_on(state_folder(root)):
         # The jobs of a folder that this one was copied from are not ours.
         ours = [s for s in read_submissions(root) if s.root == str(root) or not s.folder.exists()]

@@ -34,7 +34,7 @@ def measure(experiment: Experiment, stop: Any, last: bool, targets: bool = True)
     balanced = experiment.hparams["class_balanced"]
     result: dict[str, Any] = {}
     validation = []
-    with evaluating(experiment.algorithm):
+    with evaluating(experiment.algorithm.predictor()):
         for env in splits.sources + splits.targets * targets:
             if env in splits.targets or last:
                 inside = evaluator.score(data, splits.inside[env], balanced)
@@ -64,12 +64,12 @@ def sample(rows: np.ndarray, count: int) -> np.ndarray:
 def probe_gradients(experiment: Experiment, stop: Any) -> list[dict[str, Any]]:
     """The gradient spectrum of each domain's held-out images."""
     evaluator, spectra = _evaluator(experiment, stop), []
-    evaluator.batch_size = max(1, evaluator.batch_size // 2)
+    model = experiment.algorithm.predictor()
     for env, domain in enumerate(experiment.settings.dataset.domain_names()):
         rows = sample(experiment.splits.held_out(env), experiment.spec.gradient_probe)
         if len(rows):
             batches = evaluator.batches(experiment.data, rows)
-            spectra.append({"domain": domain} | gradient_spectrum(experiment.algorithm, batches))
+            spectra.append({"domain": domain} | gradient_spectrum(model, batches))
     return spectra
 
 

@@ -25,6 +25,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "freqbias": _FREQBIAS | {"lr_drops": [0.25, 0.5, 0.75]},
     "cdes": _FREQBIAS | {"epochs": 150, "batch_size": 100, "lr": 0.01, "lr_drops": [1 / 3, 2 / 3]},
     "imagenet": _FREQBIAS | _PHOTOS | {"lr_drops": [0.25, 0.5, 0.75], "pretrained": False},
+    "mnist": {"backbone": "mnist_cnn", "augmentation": "none", "normalization": "none"}
+    | {"lr": 0.05, "lr_drops": [0.4, 0.8]},
     "demo": _DIGITS | {"lr": 0.02, "lr_drops": [0.4, 0.8]},
 }
 

@@ -1,0 +1,140 @@
+"""DomainBed's algorithms as ours: our data, backbone and resume around their `update`."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+from unittest import mock
+
+from torch import Tensor, nn
+
+from dgfreq.algorithms import Algorithm
+from dgfreq.algorithms.base import Minibatches
+from dgfreq.algorithms.common import COMMON
+from dgfreq.bridge import checkout, state
+from dgfreq.datasets import Dataset
+from dgfreq.errors import UserError
+from dgfreq.hparams import Fixed, Space, seed_hash
+from dgfreq.networks import Featurizer
+from dgfreq.networks.network import Normalize
+from dgfreq.spec import RunSpec
+
+_REFUSED = {"TRM": "hard-codes CUDA", "RDM": "hard-codes CUDA", "Fishr": "needs an old backpack"}
+# IGA differentiates through the backbone's gradients, which bfloat16 rounds too coarsely.
+_FLOAT32 = {"IGA"}
+_BATCH_DEPENDENT = {"ARM", "MTL"}
+# Our `backbone` takes the place of these.
+_NETWORK_SWITCHES = ("resnet18", "resnet50_augmix", "vit", "dinov2", "vit_attn_tune", "vit_dropout")
+
+
+def size_class(dataset: Dataset) -> str:
+    """A dataset name for which DomainBed draws the ranges that suit this dataset."""
+    return dataset.name if dataset.family == "photos" else "RotatedMNIST"
+
+
+def _drawn(
+    algorithm: str, dataset: str, hparams_seed: int = 0, trial_seed: int = 0
+) -> dict[str, Any]:
+    pairs = checkout.module("hparams_registry")._hparams(
+        algorithm, dataset, seed_hash(hparams_seed, trial_seed)
+    )
+    values = {name: pair[bool(hparams_seed)] for name, pair in pairs.items()}
+    return {
+        k: v.item() if hasattr(v, "item") else v
+        for k, v in values.items()
+        if k not in _NETWORK_SWITCHES
+    }
+
+
+class _Number(Fixed):
+    """DomainBed does not say which of its numbers must be whole."""
+
+    def check(self, name: str, value: Any) -> Any:
+        Fixed(default=0.0).check(name, value)
+        return value
+
+
+def _declare(name: str, value: Any) -> Fixed:
+    if name in COMMON:
+        old = COMMON[name]
+        return Fixed(default=type(old.default)(value), limits=old.limits, positive=old.positive)
+    return (_Number if type(value) in (int, float) else Fixed)(default=value, doc="DomainBed's.")
+
+
+class _Featurizer(Featurizer):
+    """Takes normalised images, as DomainBed's do. URM replaces `activation`."""
+
+    def __init__(self, input_shape: Any, hparams: Mapping[str, Any]) -> None:
+        super().__init__(input_shape, {**hparams, "normalization": "none"})
+        self.activation: nn.Module = nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.activation(super().forward(images))
+
+
+class Upstream(Algorithm):
+    PROTOCOLS = ("domainbed",)
+    NAME: ClassVar[str]
+
+    @classmethod
+    def upstream_space(cls, spec: RunSpec, dataset: Dataset) -> Space:
+        """This run's draws from DomainBed's registry, where they differ from those of ERM."""
+        own, plain = (
+            _drawn(name, size_class(dataset), spec.hparams_seed, spec.trial_seed)
+            for name in (cls.NAME, "ERM")
+        )
+        changed = {k: v for k, v in own.items() if k not in COMMON or v != plain[k]}
+        # The method has its own optimisers, which we cannot swap, schedule or average over.
+        locked = {
+            name: dataclasses.replace(COMMON[name], allowed=(COMMON[name].default,))
+            for name in ("optimizer", "lr_drops", "swad")
+        }
+        return {name: _declare(name, value) for name, value in changed.items()} | locked
+
+    def _with_featurizer(self, factory: Any) -> Any:
+        # URM checks that the featurizer's type is one of DomainBed's, hence ResNet.
+        return mock.patch.multiple(
+            checkout.module("networks"), Featurizer=factory, ResNet=_Featurizer
+        )
+
+    def build(self) -> None:
+        self.normalize = Normalize(self.hparams["normalization"], self.input_shape[0])
+        with self._with_featurizer(_Featurizer):
+            cls = getattr(checkout.module("algorithms"), self.NAME)
+            self.method = cls(self.input_shape, self.num_classes, self.num_domains, self.hparams)
+
+    def _copy_of_featurizer(self, *_: Any) -> nn.Module:
+        """For Fish, which builds a network in each step and overwrites its weights."""
+        return copy.deepcopy(next(m for m in self.modules() if isinstance(m, _Featurizer)))
+
+    def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, Any]:
+        with self._with_featurizer(self._copy_of_featurizer):
+            return self.method.update([(self.normalize(x), y) for x, y in minibatches], unlabeled)
+
+    def predict(self, images: Tensor) -> Tensor:
+        return self.method.predict(self.normalize(images))
+
+    def training_state(self) -> dict[str, Any]:
+        return state.capture(self.method)
+
+    def load_training_state(self, saved: dict[str, Any]) -> None:
+        state.restore(self.method, saved)
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        state.load_weights(self.method, {k.removeprefix("method."): v for k, v in weights.items()})
+
+
+def adapt(name: str) -> type[Upstream]:
+    if name in _REFUSED:
+        raise UserError(
+            f"DomainBed's {name} {_REFUSED[name]}, so dgfreq cannot check or resume it. Run it "
+            "with `python -m dgfreq.bridge train`; the leaderboard reads those runs too."
+        )
+    own = {k: _declare(k, v) for k, v in _drawn(name, "PACS").items() if k not in COMMON}
+    attributes = {
+        "NAME": name,
+        "HPARAMS": COMMON | own,
+        "BF16": name not in _FLOAT32,
+        "EVAL_BATCH": 64 if name in _BATCH_DEPENDENT else None,
+    }
+    return type(name, (Upstream,), attributes)
