@@ -144,3 +144,23 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return value
+
+
+PLUGIN = ROOT / "tests" / "plugin.py"
+TINY = ("--plugin", PLUGIN, "--datasets", "Tiny", "--n_hparams", 1, "--single_test_envs")
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    """The folder through which a test steers the algorithms of plugin.py."""
+    (folder := tmp_path / "gate").mkdir()
+    monkeypatch.setenv("GATE", str(folder))
+    return folder
+
+
+def run_folders(sweep):
+    return sorted(path.parent for path in Path(sweep).glob("*/run.json"))
+
+
+def sweep_status(sweep):
+    return json.loads(cli("sweep", "status", "--output_dir", sweep, "--format", "json").stdout)

@@ -43,7 +43,10 @@ def test_boxes_have_torchvisions_distribution(shape):
         [RandomResizedCrop.get_params(image, [0.7, 1], [3 / 4, 4 / 3]) for _ in range(1500)]
     )
     ours = geometry.draw_boxes(np.tile(shape, (1500, 1)), 0.7, np.random.default_rng(0))
-    assert min(ks_2samp(a, b, method="asymp").pvalue for a, b in zip(ours.T, theirs.T, strict=True)) > 0.001
+    assert (
+        min(ks_2samp(a, b, method="asymp").pvalue for a, b in zip(ours.T, theirs.T, strict=True))
+        > 0.001
+    )
 
 
 def test_jitter_matches_torchvision_image_by_image(photos):
@@ -55,7 +58,9 @@ def test_jitter_matches_torchvision_image_by_image(photos):
     for i, image in enumerate(images):
         for number in order[i]:
             image = operations[number](image, float(factors[i, number]))
-        assert_close(ours[i], TF.rgb_to_grayscale(image, 3) if grey[i] else image, atol=1e-4, rtol=0)
+        assert_close(
+            ours[i], TF.rgb_to_grayscale(image, 3) if grey[i] else image, atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("reflect", [False, True])
@@ -109,7 +114,9 @@ PILLOW = {
 @pytest.mark.parametrize("name", apr_ops.OPERATIONS)
 def test_apr_operations_match_pillow(photos, name):
     small, levels = photos[:, ::4, ::4], np.linspace(-2.9, 2.9, 8)
-    expected = floats([PILLOW[name](Image.fromarray(p), v) for p, v in zip(small, levels, strict=True)])
+    expected = floats(
+        [PILLOW[name](Image.fromarray(p), v) for p, v in zip(small, levels, strict=True)]
+    )
     inner = (..., slice(7, -7), slice(7, -7))  # Pillow does not blend the border with the fill.
     actual = apr_ops.apply(name, floats(small), levels)
     assert_close(actual[inner], expected[inner], atol=1.01 / 255, rtol=0)
@@ -153,7 +160,9 @@ def test_the_filters_own_sgd_is_torchs():
         ours.fit_step(images, rngs[0])
         noisy = images + torch.rand(images.shape, generator=rngs[1]) * images.mean() / 10
         out = plain(noisy)
-        loss = ((spectral_density(out, "image") - plain.target) ** 2).mean() + ((out - noisy) ** 2).mean()
+        loss = ((spectral_density(out, "image") - plain.target) ** 2).mean() + (
+            (out - noisy) ** 2
+        ).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -76,7 +76,9 @@ def test_statistics_layers_follow_their_formulas(cls):
     assert_close(*(torch.autograd.grad(out, maps, weight) for out in (actual, expected)))
 
 
-@pytest.mark.parametrize(("cls", "factor"), [(A.InputMixup, 1), (A.APR, 2), (A.CutMix, 1), (A.MixStyle, 1)])
+@pytest.mark.parametrize(
+    ("cls", "factor"), [(A.InputMixup, 1), (A.APR, 2), (A.CutMix, 1), (A.MixStyle, 1)]
+)
 def test_the_identity_permutation_changes_nothing(cls, factor, batch, monkeypatch):
     algorithm = make(cls, apr_prob=1.0, cutmix_prob=1.0, mixstyle_prob=1.0)
     monkeypatch.setattr(algorithm, "permutation", torch.arange)
@@ -102,7 +104,9 @@ def test_cutmix_share_is_the_share_of_pixels_kept():
 
 def test_cutout_is_zero_after_normalisation():
     algorithm = make(A.Cutout, normalization="cifar")
-    blank = algorithm.network.featurizer.normalize(algorithm.augment(torch.ones(200, 3, 32, 32))) == 0
+    blank = (
+        algorithm.network.featurizer.normalize(algorithm.augment(torch.ones(200, 3, 32, 32))) == 0
+    )
     areas = blank.all(1).sum((1, 2))
     assert areas.max() == 16 * 16
     assert 8 * 8 <= areas.min() < 12 * 12
@@ -157,7 +161,9 @@ def test_swad_averages_the_papers_window(seed):
     count, weight = int(rng.integers(2, 40)), torch.zeros(1, dtype=torch.float64)
     losses = (np.linspace(-1, rng.uniform(-0.5, 2), count) ** 2 + rng.random(count) / 2).tolist()
     values = rng.random((count, 3))
-    swad = Swad([weight], {"swad_n_converge": 3, "swad_n_tolerance": 6, "swad_tolerance_ratio": 0.3})
+    swad = Swad(
+        [weight], {"swad_n_converge": 3, "swad_n_tolerance": 6, "swad_tolerance_ratio": 0.3}
+    )
     for segment, loss in enumerate(losses):
         for value in values[segment]:
             weight.fill_(value)

@@ -76,7 +76,9 @@ def test_densities_match_the_authors_values():
         "gradient": [0.8863, 1, 0.4931, 0.5339, 0.2117, 0],
     }
     for preset, values in expected.items():
-        assert fourier.spectral_density(image, preset)[0].tolist() == pytest.approx(values, abs=1e-3)
+        assert fourier.spectral_density(image, preset)[0].tolist() == pytest.approx(
+            values, abs=1e-3
+        )
     assert [len(fourier.ring_numbers(n, n, "image")) for n in (32, 224)] == [20, 156]
 
 

@@ -85,7 +85,9 @@ def test_the_loss_is_the_specified_one(switch):
     stages = (0, 1) if "phama_stages" in switch else (1, 2)
     features, q = embed(algorithm.network.featurizer, algorithm.head, views, stages)
     k = embed(*algorithm.teacher, views, stages)[1] if len(algorithm.teacher) else q
-    distance = {"mse": F.mse_loss, "smooth_l1": F.smooth_l1_loss}.get(switch.get("phama_loss"), plain_nce)
+    distance = {"mse": F.mse_loss, "smooth_l1": F.smooth_l1_loss}.get(
+        switch.get("phama_loss"), plain_nce
+    )
     terms = {"original": distance(q[:6], k[6:]), "mixed": distance(q[6:], k[:6])}
     match = terms.get(switch.get("phama_queries"), sum(terms.values()))
     logits = algorithm.network.classifier(features)
@@ -113,7 +115,11 @@ def test_the_teacher_is_a_plain_mean_until_the_cap():
         history.append(copy.deepcopy(algorithm.head.output.weight.data))
     teacher = algorithm.teacher[1].output.weight
     assert_close(teacher.data, torch.stack(history).mean(0))
-    for steps, warmup, momentum in ((1998, True, 1 - 1 / 1999), (5000, True, 0.9995), (1, False, 0.9995)):
+    for steps, warmup, momentum in (
+        (1998, True, 1 - 1 / 1999),
+        (5000, True, 0.9995),
+        (1, False, 0.9995),
+    ):
         algorithm.steps, algorithm.hparams["teacher_warmup"] = steps, warmup
         teacher.data.zero_()
         algorithm.after_step()

@@ -1,0 +1,277 @@
+"""Against a real one-node SLURM with two fake GPUs, which the fixture starts on loopback."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections import Counter
+
+import pytest
+from conftest import ROOT, TINY, assert_same_run, cli, lacking, run_folders, sweep_status, wait_for
+
+pytestmark = pytest.mark.xdist_group("slurm")
+GATED = ("launch", *TINY, "--algorithms", "Gated", "--n_trials", 1)
+SLURM = ("--command_launcher", "slurm", "--cpus", 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    if not os.environ.get("DGFREQ_TEST_SLURM"):
+        lacking("slurm", "needs root on Debian, and DGFREQ_TEST_SLURM=1 to install and start SLURM")
+    script, folder = ROOT / "tests" / "local-slurm", tempfile.mkdtemp(prefix="slurm", dir="/tmp")
+    limits = "MaxArraySize=3\nMaxJobCount=40\nMinJobAge=5\nPreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+    limits += "PartitionName=urgent Nodes=node0 PriorityTier=9 State=UP"
+    subprocess.run(
+        [script, "start", folder], check=True, env=os.environ | {"LOCAL_SLURM_CONF": limits}
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        yield
+    subprocess.run([script, "stop", folder], check=True)
+    shutil.rmtree(folder)
+
+
+def slurm(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+
+
+def jobs():
+    return slurm("squeue", "-h", "-r", "-o", "%i")
+
+
+def drain():
+    wait_for(lambda: not jobs(), 240)
+
+
+def counts(sweep):
+    return {state: n for state, n in sweep_status(sweep)["counts"].items() if n}
+
+
+def test_more_than_max_array_size_from_inside_an_allocation(tmp_path, gate):
+    sweep = tmp_path / "my sweep; $HOME"
+    inherited = {
+        "SLURM_JOB_ID": "77",
+        "SLURM_NTASKS": "9",
+        "SLURM_MEM_PER_NODE": "1",
+        "SBATCH_TIMELIMIT": "1",
+        "SBATCH_PARTITION": "gpu",
+        "SQUEUE_STATES": "S",
+    }
+    flags = (
+        *GATED,
+        *SLURM,
+        "--n_trials",
+        7,
+        "--test_envs",
+        0,
+        "--max_parallel",
+        2,
+        "--output_dir",
+        sweep,
+    )
+    text = cli("sweep", *flags, env=os.environ | inherited).stdout
+    assert text.count("Submitted job") == 3
+    assert "SBATCH_PARTITION=gpu from the environment applies" in text
+    assert set(slurm("squeue", "-h", "-o", "%l")) == {"4:00:00"}
+    assert "0 to do" in cli("sweep", *flags, env=os.environ | inherited).stdout
+    drain()
+    assert counts(sweep) == {"done": 7}
+    seen = Counter((gate / "starts").read_text().split())
+    assert (seen.total(), set(seen)) == (7, {"0", "1"})
+
+
+def test_packed_runs_share_gpus_and_survive_a_neighbours_death(tmp_path, gate):
+    flags = (
+        "--algorithms",
+        "Gated",
+        "Faulty",
+        "--hparams",
+        {"fault": "kill"},
+        "--gpus",
+        2,
+        "--runs_per_gpu",
+        2,
+        "--runs_per_task",
+        6,
+    )
+    cli("sweep", *GATED, *SLURM, *flags, "--output_dir", tmp_path / "s")
+    assert len(jobs()) == 1
+    drain()
+    assert counts(tmp_path / "s") == {"done": 3, "failed": 3}
+    assert Counter((gate / "starts").read_text().split()) == {"0": 2, "1": 1}
+
+
+def test_every_disturbance_ends_as_the_undisturbed_run(tmp_path, gate):
+    flags = (
+        *GATED,
+        *SLURM,
+        "--test_envs",
+        0,
+        "--steps",
+        150,
+        "--checkpoint_freq",
+        50,
+        "--save_interval",
+        0.2,
+        "--output_dir",
+    )
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    cli("sweep", *flags, whole)
+    drain()
+    (gate / "closed").touch()
+    seen = set()
+
+    def next_worker():
+        (path,) = wait_for(lambda: set(gate.glob("pid*")) - seen, 180)
+        seen.add(path)
+        return int(path.name[3:])
+
+    def hurry(job):  # A requeued job would wait before it may start again.
+        wait_for(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == ["PENDING"])
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+    cli("sweep", *flags, cut)
+    (job,) = jobs()
+    next_worker()
+    for disturb in (
+        ("scancel", "--signal=USR2", job),
+        ("scontrol", "requeue", job),
+        ("srun", "--partition=urgent", "--gres=gpu:2", "true"),
+    ):
+        slurm(*disturb)
+        hurry(job)
+        worker = next_worker()
+    for kill in (False, True):
+        if kill:
+            for pid in (int(slurm("ps", "-o", "ppid=", "-p", str(worker))[0]), worker):
+                os.kill(pid, signal.SIGKILL)
+        else:
+            slurm("scancel", job)
+        drain()
+        assert counts(cut) == {"stopped": 1}
+        cli("sweep", *flags, cut)
+        worker = next_worker()
+    (gate / "closed").unlink()
+    drain()
+    assert_same_run(*run_folders(whole), *run_folders(cut))
+    assert len((gate / "starts").read_text().split()) == 2
+
+
+def test_a_real_time_limit_and_the_requeue_cap(tmp_path, gate):
+    (gate / "closed").touch()
+    cli(
+        "sweep",
+        *GATED,
+        *SLURM,
+        "--test_envs",
+        0,
+        "--steps",
+        9999,
+        "--timeout_min",
+        1,
+        "--max_requeues",
+        0,
+        "--output_dir",
+        tmp_path / "s",
+    )
+    drain()
+    assert "requeued 0 times" in sweep_status(tmp_path / "s")["failures"][0]["cause"]
+
+
+def test_cancel_touches_only_this_sweep_and_a_failed_squeue_means_unknown(tmp_path, gate):
+    (profile := tmp_path / "held.toml").write_text("[sbatch]\nhold = true")
+    flags = (*GATED, "--profile", profile, "--output_dir")
+    for name in "ab":
+        cli("sweep", *flags, tmp_path / name)
+    shutil.copytree(tmp_path / "b", tmp_path / "copy")
+    (broken := tmp_path / "squeue").write_text("#!/bin/sh\necho Socket timed out >&2; exit 1")
+    broken.chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert "3 unknown" in cli("sweep", "status", "--output_dir", tmp_path / "a", env=env).stdout
+    for refused in (
+        (*flags, tmp_path / "a"),
+        ("delete_incomplete", "--output_dir", tmp_path / "a"),
+    ):
+        assert "Cannot tell" in cli("sweep", *refused, env=env, status=1).stderr
+    for name in ("a", "copy"):
+        cli("sweep", "cancel", "--output_dir", tmp_path / name)
+    assert (counts(tmp_path / "a"), counts(tmp_path / "b")) == ({"stopped": 3}, {"queued": 3})
+    cli("sweep", "cancel", "--output_dir", tmp_path / "b")
+    assert not jobs()
+
+
+@pytest.mark.parametrize("limit", ["submit", "count"])
+def test_limits_are_reported_and_a_second_launch_adds_the_rest(tmp_path, gate, limit):
+    (profile := tmp_path / "held.toml").write_text("[sbatch]\nhold = true")
+    # Submit limits need accounting, so a wrapper refuses as SLURM would beyond four jobs.
+    (wrapper := tmp_path / "sbatch").write_text(
+        '#!/bin/sh\nn=$(sed -n "s/.*--array=0-\\([0-9]*\\).*/\\1/p" "$1" 2>/dev/null)\n'
+        "if [ $(($(squeue -h -r | wc -l) + ${n:-0})) -ge 4 ]; then\n"
+        "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1; fi\n"
+        f'exec {shutil.which("sbatch")} "$@"'
+    )
+    wrapper.chmod(0o755)
+    env = os.environ | ({"PATH": f"{tmp_path}:{os.environ['PATH']}"} if limit == "submit" else {})
+    flags = (
+        *GATED,
+        "--n_trials",
+        2 if limit == "submit" else 15,
+        "--profile",
+        profile,
+        "--output_dir",
+        tmp_path / "s",
+    )
+    message = cli("sweep", *flags, env=env, status=1).stderr
+    taken = len(jobs())
+    assert f"SLURM took {taken} runs" in message
+    assert counts(tmp_path / "s")["queued"] == taken
+    if limit == "submit":
+        cli("sweep", *flags)
+        assert (taken, len(jobs())) == (4, 6)
+    cli("sweep", "cancel", "--output_dir", tmp_path / "s")
+    wait_for(lambda: len(slurm("squeue", "-h", "-r", "-t", "all", "-o", "%i")) < 20)
+
+
+def test_a_failing_setup_line_fails_the_job_and_status_names_its_log(tmp_path, gate):
+    cli(
+        "sweep",
+        *GATED,
+        *SLURM,
+        "--test_envs",
+        0,
+        "--setup",
+        "false",
+        "--setup",
+        "true",
+        "--output_dir",
+        tmp_path / "s",
+    )
+    drain()
+    (log,) = sweep_status(tmp_path / "s")["failures"][0]["logs"]
+    with open(log) as file:
+        assert "a setup line failed" in file.read()
+
+
+def test_what_would_fail_silently_is_refused(tmp_path, gate):
+    (profile := tmp_path / "p.toml").write_text("[sbatch]\ntime = 5")
+    for flags, message in (
+        (("--output_dir", tmp_path / "100%"), "cannot write logs"),
+        (("--output_dir", tmp_path / "s", "--profile", profile), "timeout_min"),
+        (("--output_dir", tmp_path / "s", "--partition", "nowhere"), "nvalid partition"),
+        (("--output_dir", tmp_path / "s", "--partition", "a\nrm x"), "partition"),
+    ):
+        assert message in cli("sweep", *GATED, *SLURM, *flags, status=1).stderr
+    assert (
+        "Cannot run sbatch"
+        in cli(
+            "sweep",
+            *GATED,
+            *SLURM,
+            "--output_dir",
+            tmp_path / "s",
+            env=os.environ | {"PATH": ""},
+            status=1,
+        ).stderr
+    )
+    assert not jobs()
