@@ -164,3 +164,32 @@ def run_folders(sweep):
 
 def sweep_status(sweep):
     return json.loads(cli("sweep", "status", "--output_dir", sweep, "--format", "json").stdout)
+
+
+def open_in_browser(page):
+    """The page's DOM after headless Chromium has run it, with no console message and no request."""
+    import shutil
+
+    if not (browser := shutil.which("chromium")):
+        lacking("browser", "needs chromium")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    # Any request, even for a local file, breaks this policy, and the console says so.
+    policy = (
+        "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+    )
+    guard = f'<head><meta http-equiv="Content-Security-Policy" content="{policy}">'
+    (guarded := page.with_suffix(".guarded.html")).write_text(
+        page.read_text().replace("<head>", guard, 1)
+    )
+    own = (f"--user-data-dir={page.parent / 'browser'}", "--host-resolver-rules=MAP * ~NOTFOUND")
+    result = subprocess.run(
+        [browser, *flags.split(), *own, guarded.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    )
+    assert ":CONSOLE" not in result.stderr, result.stderr
+    return result.stdout

@@ -18,7 +18,9 @@ from dgfreq.training.experiment import Experiment
 OWN = [
     n for n in ALGORITHMS.names() if ALGORITHMS.get(n).__module__.startswith("dgfreq.algorithms")
 ]
-CASES = [(name, {"cdes_fit_steps": 20} if name == "CDES" else {}) for name in OWN] + [
+# A short run needs a short fit, and 16 px digits have little above the usual radius.
+SHORT = {"CDES": {"cdes_fit_steps": 20}, "HARS": {"hars_cutoff": 0.125}}
+CASES = [(name, SHORT.get(name, {})) for name in OWN] + [
     ("CDES", {"cdes_fit_steps": 20, "cdes_variant": "scr"}),
     ("APR", {"apr_variant": "sp"}),
     ("ERM", {"swad": True}),
@@ -83,11 +85,11 @@ def test_it_learns_resumes_and_reloads(call, digits, tmp_path, monkeypatch, name
     rows = np.concatenate([data.domains[0], data.domains[2]])
     images = prepare(*data.images.fetch(rows), 16, torch.device("cpu"))
     if name == "HARS":
-        images = to_range(high_pass(images, 6))
+        images = to_range(high_pass(images, 2))
     with torch.no_grad():
         predicted = dgfreq.load(tmp_path / "cut", "last")(images).argmax(1).numpy()
     accuracy, last = np.mean(predicted == data.labels[rows]), records(tmp_path / "cut")[-1]
-    assert accuracy > (0.2 if name == "HARS" else 0.5), json.dumps(last)
+    assert accuracy > 0.5, json.dumps(last)
     if name != "HARS":
         recorded = sum(0.4 * last[f"env{i}_in_acc"] + 0.1 * last[f"env{i}_out_acc"] for i in (0, 2))
         assert accuracy == pytest.approx(recorded, abs=0.015)

@@ -206,7 +206,8 @@ def test_limits_are_reported_and_a_second_launch_adds_the_rest(tmp_path, gate, l
     (profile := tmp_path / "held.toml").write_text("[sbatch]\nhold = true")
     # Submit limits need accounting, so a wrapper refuses as SLURM would beyond four jobs.
     (wrapper := tmp_path / "sbatch").write_text(
-        '#!/bin/sh\nn=$(sed -n "s/.*--array=0-\\([0-9]*\\).*/\\1/p" "$1" 2>/dev/null)\n'
+        '#!/bin/sh\n[ "$1" = --version ] && exit\n'
+        'n=$(sed -n "s/.*--array=0-\\([0-9]*\\).*/\\1/p" -- "$1" 2>/dev/null)\n'
         "if [ $(($(squeue -h -r | wc -l) + ${n:-0})) -ge 4 ]; then\n"
         "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1; fi\n"
         f'exec {shutil.which("sbatch")} "$@"'

@@ -196,7 +196,10 @@ def test_a_terminal_is_asked_first(tmp_path, gate):
     ours, theirs = pty.openpty()
     os.write(ours, b"n\n")
     result = subprocess.run(
-        command("sweep", *GATED, "--output_dir", tmp_path / "s"), stdin=theirs, stdout=theirs
+        command("sweep", *GATED, "--output_dir", tmp_path / "s"),
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
     )
     assert (result.returncode, run_folders(tmp_path / "s")) == (1, [])
     assert b"Launch 3 runs? [y/N]" in os.read(ours, 4096)

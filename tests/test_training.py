@@ -66,7 +66,7 @@ def test_the_papers_recipes(dataset, expected):
 def test_batches_come_only_from_the_sources_training_splits(protocol):
     chosen = settings("MiniDigits", protocol=protocol)
     data = chosen.dataset.load()
-    splits = make_splits(chosen, data)
+    splits = make_splits(chosen.spec, chosen.dataset, data)
     schedule, rng = Schedule(chosen, splits, data.labels), np.random.default_rng(0)
     epoch = [
         np.concatenate(schedule.batch(step, rng)) for step in range(int(schedule.steps_per_epoch))

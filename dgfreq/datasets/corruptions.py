@@ -6,6 +6,7 @@ import numpy as np
 
 from dgfreq.datasets import layout
 from dgfreq.datasets.base import Data, Dataset, Source
+from dgfreq.datasets.cache import file_stamps
 from dgfreq.datasets.stores import ArrayImages
 from dgfreq.errors import DatasetError
 
@@ -70,7 +71,7 @@ class CIFAR10C(Dataset):
             for severity in SEVERITIES:
                 rows = slice((severity - 1) * count, severity * count)
                 sets[name, severity] = Data(
-                    ArrayImages(array[rows]), labels[rows], [count], classes, ""
+                    ArrayImages(array[rows]), labels[rows], [count], classes, file_stamps([path])
                 )
         differences = [f"{root} lacks {n}.npy" for n in CORRUPTIONS if (n, 1) not in sets]
         if count != 10000:

@@ -68,7 +68,7 @@ def seeds_cell(cells: list[Cell]) -> Cell:
     return Cell(text=counts[0] if len(set(counts)) == 1 else "/".join(counts))
 
 
-def _baseline_of(entry: Entry, entries: list[Entry], baseline: str) -> Entry | None:
+def baseline_of(entry: Entry, entries: list[Entry], baseline: str) -> Entry | None:
     """The row with that label, or that algorithm's row that has the entry's own settings."""
     if named := [e for e in entries if e.label == baseline and e.label != e.method.algorithm]:
         return named[0]
@@ -81,7 +81,7 @@ def _baseline_of(entry: Entry, entries: list[Entry], baseline: str) -> Entry | N
 def _compare(selected: Selected, rows: list[Row], baseline: str) -> None:
     entries = selected.group.entries
     for entry, row in zip(entries, rows, strict=True):
-        other = _baseline_of(entry, entries, baseline)
+        other = baseline_of(entry, entries, baseline)
         if other and other is not entry:
             row.baseline, cells = other.label, rows[[e is other for e in entries].index(True)].cells
             for column, cell in row.cells.items():

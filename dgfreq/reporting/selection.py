@@ -100,6 +100,12 @@ def choose(entry: Entry, env: int, rule: str) -> dict[Trial, Choice]:
     return chosen
 
 
+def own_choice(run: Run, last: bool) -> Choice:
+    """The evaluation behind a run's selected checkpoint, or behind its `last`."""
+    best = None if last or run.head.single_source else _best(run, source_validation(run))
+    return best or Choice(run, -1, 0.0)
+
+
 def allowed_rules(group: Group) -> list[str]:
     """The rules that make sense for a table, the usual one first."""
     if group.example.head.single_source:

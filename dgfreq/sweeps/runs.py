@@ -63,7 +63,7 @@ def preflight(
             loaded[source] = settings.dataset, settings.dataset.load()
         dataset, data = loaded[source]
         settings = Settings(spec, settings.algorithm, dataset, hparams)
-        splits = make_splits(settings, data)
+        splits = make_splits(spec, dataset, data)
         schedule = Schedule(settings, splits, data.labels)
         fingerprints[data_key(spec)] = splits.fingerprint
         if starts and (model := (spec.dataset, spec.algorithm, digest(spec.hparams))) not in built:

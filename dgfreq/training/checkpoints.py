@@ -68,7 +68,7 @@ def load(run: str | Path, checkpoint: str = "selected") -> nn.Module:
         run: a run's folder or a checkpoint file, from dgfreq or DomainBed.
         checkpoint: for a folder, "selected", "last" or "step<N>".
     """
-    path = Path(run)
+    path = Path(run).expanduser()
     if path.is_dir():
         upstream = path / (
             "model.pkl" if checkpoint in ("selected", "last") else f"model_{checkpoint}.pkl"

@@ -27,7 +27,7 @@ class Experiment:
     ) -> None:
         self.settings, self.data, self.device, self.precision = settings, data, device, precision
         self.spec, self.hparams = settings.spec, settings.hparams
-        self.splits = make_splits(settings, data)
+        self.splits = make_splits(self.spec, settings.dataset, data)
         self.schedule = Schedule(settings, self.splits, data.labels)
         recipe = self.hparams["augmentation"] if self.hparams["data_augmentation"] else "none"
         self.augmentation = AUGMENTATIONS[recipe]

@@ -13,6 +13,7 @@ from dgfreq.networks import OWN_BACKBONES
 from dgfreq.registry import ALGORITHMS, DATASETS
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.recipes import protocol_space
+from dgfreq.training.splits import has_validation
 
 # DomainBed's ways to choose a network, in the order in which they win.
 _BACKBONE_SWITCHES = {
@@ -86,12 +87,7 @@ class Settings:
             raise UserError("The paper protocol needs epochs above 0, or --steps.")
         if hparams["nesterov"] and hparams["optimizer"] != "sgd" and "nesterov" in spec.hparams:
             raise UserError('nesterov needs "optimizer": "sgd".')
-        if hparams["swad"] and not self.has_validation:
+        if hparams["swad"] and not has_validation(spec, self.dataset):
             raise UserError(
                 f"swad needs validation data. On {spec.dataset}, give --holdout_fraction."
             )
-
-    @property
-    def has_validation(self) -> bool:
-        trains_on_all = self.dataset.SINGLE_SOURCE and self.spec.protocol == "paper"
-        return not trains_on_all or self.spec.holdout_fraction is not None

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dgfreq.datasets import Data
+from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError
 from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
-from dgfreq.training.settings import Settings
+from dgfreq.spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,20 @@ def seeded_split(count: int, fraction: float, trial_seed: int, env: int) -> list
     return np.split(order, [int(count * fraction)])
 
 
-def make_splits(settings: Settings, data: Data) -> Splits:
-    spec, dataset = settings.spec, settings.dataset
+def has_validation(spec: RunSpec, dataset: Dataset) -> bool:
+    """Under `paper`, single-source data is all trained on, unless a share is asked for."""
+    trains_on_all = dataset.SINGLE_SOURCE and spec.protocol == "paper"
+    return not trains_on_all or spec.holdout_fraction is not None
+
+
+def make_splits(spec: RunSpec, dataset: Dataset, data: Data) -> Splits:
     paper = spec.protocol == "paper"
     official = None
     if paper and spec.holdout_fraction is None:
         official = dataset.official_validation()
     fraction = spec.holdout_fraction or (0.1 if paper else 0.2)
     kind, fingerprint = f"seeded {100 - 100 * fraction:g}/{100 * fraction:g}", data.fingerprint
-    if not settings.has_validation:
+    if not has_validation(spec, dataset):
         kind, fraction = "none", 0.0
     elif official is not None:
         kind, fingerprint = "official", digest(fingerprint, official.tobytes())
@@ -65,7 +70,7 @@ def make_splits(settings: Settings, data: Data) -> Splits:
                 held, own = (
                     rows[i] for i in seeded_split(len(rows), fraction, spec.trial_seed, env)
                 )
-            if not len(own) or (settings.has_validation and not len(held)):
+            if not len(own) or (has_validation(spec, dataset) and not len(held)):
                 raise UserError(
                     f"The {kind} split of the {len(rows)} images of {name} leaves one side empty. "
                     "Add images or change --holdout_fraction."
