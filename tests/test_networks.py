@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from dgfreq.networks import winograd
 from dgfreq.algorithms import ERM
 from dgfreq.errors import UserError
 from dgfreq.networks import weights_name
@@ -78,3 +81,22 @@ def test_frozen_batch_norm_keeps_its_statistics():
     before = [b.clone() for b in model.buffers()]
     model(torch.rand(4, 3, 32, 32))
     assert_close(list(model.buffers()), before)
+
+
+@pytest.mark.parametrize(("count", "height", "width"), [(1, 4, 4), (3, 7, 10), (30, 14, 14)])
+def test_winograd_gives_the_direct_sum_and_its_gradients(monkeypatch, count, height, width):
+    monkeypatch.setattr(winograd, "PAYS", True)
+    torch.manual_seed(count)
+    fast = torch.nn.Conv2d(64, 72, 3, padding=1)
+    exact = copy.deepcopy(fast).double()
+    winograd.use_winograd(fast)
+    maps, found = torch.randn(count, 64, height, width), []
+    for layer in (fast, exact):
+        inputs = maps.to(layer.weight.dtype, copy=True).requires_grad_()
+        output = layer(inputs).tanh_()
+        first = torch.autograd.grad(output.sum(), [inputs, *layer.parameters()], retain_graph=True)
+        (again,) = torch.autograd.grad(output.sum(), inputs, create_graph=True)
+        found.append([output, *first, *torch.autograd.grad(again.square().sum(), layer.weight)])
+    assert isinstance(fast, winograd.WinogradConv2d)
+    for ours, reference in zip(*found, strict=True):
+        assert (ours - reference).norm() < 1e-5 * reference.norm()

@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from dgfreq.networks.backbone import Backbone
 from dgfreq.networks.network import Featurizer
+from dgfreq.networks.winograd import WinogradConv2d
 
 
 def _candidates(parent: nn.Module) -> Iterator[tuple[str, str]]:
@@ -28,7 +29,7 @@ def _fold(backbone: Backbone, bf16: bool) -> Backbone:
     for parent in list(folded.modules()):
         for first, second in list(_candidates(parent)):
             conv, norm = getattr(parent, first, None), getattr(parent, second, None)
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+            if type(conv) in (nn.Conv2d, WinogradConv2d) and type(norm) is nn.BatchNorm2d:
                 setattr(parent, first, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, second, nn.Identity())
     for module in folded.modules():

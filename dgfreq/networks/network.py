@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dgfreq.networks.catalogue import build_backbone
+from dgfreq.networks.winograd import use_winograd
 
 NORMALIZATIONS = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -47,6 +48,7 @@ class Featurizer(nn.Module):
         self.normalize = Normalize(hparams["normalization"], input_shape[0])
         self.backbone = build_backbone(hparams["backbone"], input_shape, hparams["pretrained"])
         self.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        use_winograd(self.backbone)
         self.dropout = nn.Dropout(hparams["resnet_dropout"])
         self.n_outputs = self.backbone.n_outputs
         self.freeze_bn = hparams["freeze_bn"]

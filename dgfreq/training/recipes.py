@@ -42,7 +42,11 @@ def _fixed(name: str) -> Fixed:
 
 def _domainbed(dataset: Dataset, recipe: str) -> tuple[Space, dict[str, Any]]:
     if dataset.family == "photos":
-        return {}, {"pretrained": False} if recipe == "imagenet" else {}
+        large = {"batch_size": _searched("batch_size", 32, 3, 5)}
+        return (
+            large if dataset.name == "DomainNet" else {},
+            {"pretrained": False} if recipe == "imagenet" else {},
+        )
     search = {
         "lr": _searched("lr", 1e-3, -4.5, -2.5),
         "batch_size": _searched("batch_size", 64, 3, 9),
