@@ -110,5 +110,6 @@ def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
 
 def site_from(args: argparse.Namespace) -> Site:
     """The `Site` that the flags describe, with its plugins loaded."""
-    plugins = load_plugins(args.plugins or ())
-    return Site(**given(args, Site.__struct_fields__) | {"plugins": plugins})
+    fields = given(args, Site.__struct_fields__)
+    fields["plugins"] = load_plugins(args.plugins or ())
+    return Site(**fields)

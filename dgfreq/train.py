@@ -32,8 +32,8 @@ def main(argv: Sequence[str] | None) -> int:
     spec = RunSpec(**fields)
     spec.check()
 
-    from dgfreq.training.run import run
     from dgfreq.signals import StopFlag
+    from dgfreq.training.run import run
 
     run(spec, site, Path(args.output_dir), StopFlag())
     return 0

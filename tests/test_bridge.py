@@ -25,9 +25,11 @@ from dgfreq.training.experiment import Experiment
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import seeded_split
 
-STEPPING = """ERM ERMPlusPlus Fish IRM GroupDRO Mixup MLDG CORAL MMD DANN CDANN MTL SagNet ARM VREx
-RSC SD ANDMask SANDMask IGA SelfReg IB_ERM IB_IRM CAD CondCAD Transfer CausIRL_CORAL CausIRL_MMD EQRM
-ADRMX URM""".split()
+STEPPING = """
+ERM ERMPlusPlus Fish IRM GroupDRO Mixup MLDG CORAL MMD DANN CDANN MTL SagNet ARM VREx RSC SD
+ANDMask SANDMask IGA SelfReg IB_ERM IB_IRM CAD CondCAD Transfer CausIRL_CORAL CausIRL_MMD EQRM
+ADRMX URM
+""".split()
 
 
 def test_without_a_checkout_the_message_says_how_to_get_one(tmp_path):
@@ -106,7 +108,7 @@ def test_losses_follow_domainbeds_step_for_step(domainbed, cifar, name, backbone
         ]
         own, other = ours.update(batches), theirs.update(batches)
         assert own.get("class_loss", own["loss"]) == pytest.approx(other["loss"], abs=1e-4)
-        assert own.get("penalty") == pytest.approx(other.get("penalty"), rel=1e-2)
+        assert own.get("penalty", 0) == pytest.approx(other.get("penalty", 0), rel=1e-2)
 
 
 @pytest.mark.parametrize("name", STEPPING)

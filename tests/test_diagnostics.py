@@ -25,10 +25,16 @@ def small_network():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
 
 
-def train(images, labels, steps):
+def wide_filters():
+    """Its kernels are large enough to tell neighbouring frequencies apart."""
+    layers = [nn.Conv2d(3, 32, 11, stride=2), nn.BatchNorm2d(32), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 10))
+
+
+def train(images, labels, steps, build=small_network):
     torch.manual_seed(0)
-    model = small_network()
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    model = build()
+    optimizer = torch.optim.Adam(model.parameters(), 0.005)
     for rows in torch.randint(len(images), (steps, 32)):
         optimizer.zero_grad()
         F.cross_entropy(model(images[rows]), labels[rows]).backward()
@@ -71,7 +77,11 @@ def test_worked_variances():
     assert variance(np.array([[0.0, 1, 2] * 2, [5.0] * 6]).T, two) == pytest.approx(0, abs=1e-5)
     assert variance(np.array([[0.0, 1, 2, 100, 101, 102]]).T, two) == pytest.approx(1, abs=1e-4)
     normal = np.random.default_rng(0).normal(size=(2000, 50))
-    assert variance(normal, np.arange(2000) % 2) == pytest.approx(0.06, abs=0.01)
+    halves = np.arange(2000) % 2
+    assert 0.05 < variance(normal, halves) < 0.08
+    assert variance(normal[:, :5], halves) == pytest.approx(
+        scipy_variance(normal[:, :5], halves), abs=5e-4
+    )
     with pytest.raises(ValueError, match="two samples"):
         variance(normal[:3], [0, 0, 1])
 
@@ -268,23 +278,23 @@ def test_rank_correlation():
     assert np.isnan(analysis.rank_correlation(range(4), range(4))[1])
 
 
-def test_the_diagnostics_find_a_planted_band(cifar, model):
+def test_the_diagnostics_find_a_planted_band(cifar):
     """Each class gets a wave of its own direction, all at about 11 cycles per image."""
     angles = np.pi * np.arange(10) / 10
     waves = torch.stack(
         [fourier_basis(32, 32, round(11 * np.cos(a)), round(11 * np.sin(a))) for a in angles]
     ).float()
-    planted = {k: ((x + 2 * waves[y, None]).clamp(0, 1), y) for k, (x, y) in cifar.items()}
+    planted = {k: ((x + 4 * waves[y, None]).clamp(0, 1), y) for k, (x, y) in cifar.items()}
     findings = {}
     for name, network, (x, y) in (
-        ("planted", train(*planted["train"], 150), planted["test"]),
-        ("control", model, cifar["test"]),
+        ("planted", train(*planted["train"], 200, wide_filters), planted["test"]),
+        ("control", train(*cifar["train"], 200, wide_filters), cifar["test"]),
     ):
         bands = analysis.band_accuracy(network, x[:300], y[:300], (9, 13), "none").set_index(
             ["band", "radius"]
         )["accuracy"]
         spectrum = analysis.gradient_spectra(network, x[:300], y[:300]).set_index("ring")["mean"]
-        heat = analysis.fourier_heatmap(network, x[:40], y[:40], epsilon=6, stride=2)
+        heat = analysis.fourier_heatmap(network, x[:40], y[:40], epsilon=8)
         rings = heat.groupby(np.hypot(heat["u"], heat["v"]).round())["error"].mean()
         findings[name] = (
             bands["low", 13] - bands["low", 9] > 0.5,

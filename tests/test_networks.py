@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dgfreq.networks import winograd
 from dgfreq.algorithms import ERM
 from dgfreq.errors import UserError
-from dgfreq.networks import weights_name
+from dgfreq.networks import weights_name, winograd
 from dgfreq.networks.inference import evaluating
 
 

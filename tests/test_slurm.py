@@ -20,7 +20,8 @@ def cluster():
     if not os.environ.get("DGFREQ_TEST_SLURM"):
         lacking("slurm", "needs root on Debian, and DGFREQ_TEST_SLURM=1 to install and start SLURM")
     script, folder = ROOT / "tests" / "local-slurm", tempfile.mkdtemp(prefix="slurm", dir="/tmp")
-    limits = "MaxArraySize=3\nMaxJobCount=40\nMinJobAge=5\nPreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+    limits = "MaxArraySize=3\nMaxJobCount=40\nMinJobAge=5\n"
+    limits += "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
     limits += "PartitionName=urgent Nodes=node0 PriorityTier=9 State=UP"
     subprocess.run(
         [script, "start", folder], check=True, env=os.environ | {"LOCAL_SLURM_CONF": limits}

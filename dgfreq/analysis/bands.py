@@ -65,7 +65,7 @@ def band_variance(
     range_mode: str = "minmax",
     batch_size: int | None = None,
 ) -> pd.DataFrame:
-    """Inter-class variance of each band's features, or of HOG with no model: band, radius, variance."""
+    """Inter-class variance of features, or of HOG with no model: band, radius, variance."""
     labels, (radii, table) = as_labels(labels, images), _views(images, radii)
     table["variance"] = [
         interclass_variance(features, labels)

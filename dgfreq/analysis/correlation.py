@@ -27,7 +27,7 @@ def rank_correlation(x: Any, y: Any) -> tuple[float, float, float]:
 
 
 def correlations(models: pd.DataFrame) -> pd.DataFrame:
-    """From `indicators.csv`, within each target domain, since domains differ far more than models."""
+    """From `indicators.csv`, within each target, since domains differ far more than models."""
     rows = [
         (*key, name, own[name].count(), *rank_correlation(own[name], own["target_accuracy"]))
         for key, own in models.groupby(["dataset", "target"], sort=False)

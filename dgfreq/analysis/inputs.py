@@ -38,14 +38,17 @@ def default_radii(size: int) -> list[float]:
 
 
 def take(images: Images, index: Any, model: nn.Module | None = None) -> Tensor:
-    """`images[index]`, on the model's device and in its type."""
+    """`images[index]`, on the model's device, in float32 or the model's wider type."""
     part = torch.as_tensor(images[index])
     if part.ndim != 4 or not part.is_floating_point():
         raise ValueError("Images must be (N, C, H, W) floats in [0, 1]. Divide uint8 ones by 255.")
     if part.amax() > 1.5 or part.amin() < -0.5:
         raise ValueError("Images must be in [0, 1], not normalised. Let the model normalise them.")
     weight = next(model.parameters(), None) if model is not None else None
-    return part if weight is None else part.to(weight.device, weight.dtype)
+    if weight is None:
+        return part
+    # A folded network has bfloat16 weights, but filters its images in float32.
+    return part.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
 
 
 def batches(

@@ -67,7 +67,7 @@ def check_data(subjects: Sequence[Subject], site: Site, max_images: int) -> list
                 loaded[key] = dataset, dataset.load()
             dataset, data = loaded[key]
             held = data.domains
-            if subject.run:
+            if subject.source.spec.test_envs:
                 splits = split_as_the_run(subject.source, dataset, data)
                 held = [splits.held_out(env) for env in range(len(held))]
             corrupted = [(key, part.content) for key, part in data.corruptions.items()]
@@ -100,7 +100,7 @@ def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:
 
 
 def read_result(job: Job, folder: Path) -> pd.DataFrame:
-    """The task's table, after the subject's columns. Those that start with _ are for the figures."""
+    """The task's table, after the subject's columns. Those that start with _ are for figures."""
     table = pd.DataFrame(json.loads((folder / "table.json").read_bytes()))
     columns = {k: v for k, v in job.subject.columns.items() if k not in table}
     about = pd.DataFrame(columns, table.index).assign(

@@ -25,7 +25,7 @@ def _classes(features: Any, labels: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _densities(values: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(D, N) values to (D, classes, 512) densities that sum to 1, and each grid's start and step."""
+    """(D, N) values to (D, classes, 512) densities that sum to 1, and the grids' start and step."""
     values, counts = values.double(), index.bincount().double()
     dimensions, classes = len(values), len(counts)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dgfreq.analysis import plots, pictures
+from dgfreq.analysis import pictures, plots
 from dgfreq.analysis.catalogue import DIAGNOSTICS
 from dgfreq.analysis.correlation import correlations
 from dgfreq.files import write_bytes

@@ -192,9 +192,8 @@ def indicators(table: pd.DataFrame, colours: Colours) -> Figure:
             rho, low, high = rank_correlation(own[key], own["target_accuracy"])
             known = f"ρ = {rho:.2f} [{low:.2f}, {high:.2f}]"
             panel.set_title(f"too few models ({len(own)})" if np.isnan(low) else known)
-            panel.set_xlabel(
-                f"{name}\n({'cycles per pixel' if 'centroid' in key else 'share of clean accuracy'})"
-            )
+            unit = "cycles per pixel" if "centroid" in key else "share of clean accuracy"
+            panel.set_xlabel(f"{name}\n({unit})")
             panel.locator_params(axis="x", nbins=4)
     legend(figure, table["algorithm"], colours)
     return figure

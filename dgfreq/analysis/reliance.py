@@ -75,7 +75,7 @@ def indicators(
 
     `low_reliance` and `high_reliance` are the band's accuracy, averaged over the default radii,
     and `phase_reliance` the accuracy with another class's amplitude; each as a share of the clean
-    accuracy. `gradient_centroid` is the mean frequency of the gradient spectrum, in cycles per pixel.
+    accuracy. `gradient_centroid` is the gradient spectrum's mean frequency, in cycles per pixel.
     """
     clean, swapped = phase_reliance(model, images, labels, (0, 1), batch_size=batch_size)["phase"]
     bands = (

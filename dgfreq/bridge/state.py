@@ -41,6 +41,8 @@ def _restore(current: Any, saved: Any) -> Any:
         return type(saved)(map(_restore, items, saved))
     if not isinstance(saved, dict):
         return saved
+    if current is None and saved.keys() & {_STATE_DICT, _ATTRIBUTES}:
+        return None  # A fresh algorithm lacks this object, so each step builds its own (EQRM).
     if _STATE_DICT in saved:
         current.load_state_dict(saved[_STATE_DICT])
     elif _ATTRIBUTES in saved:

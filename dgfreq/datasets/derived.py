@@ -82,7 +82,7 @@ class FilteredCIFAR10(Derived):
     PROTOCOL = "domainbed"
     SINGLE_SOURCE = False
     BAND_RADII = ()
-    CORRUPTED = None
+    CORRUPTED: ClassVar[Any] = None
     HPARAMS: ClassVar[Space] = {
         "band_radii": Fixed(default=[4.0, 8.0, 12.0], limits=(1, 22), doc="The bands' borders."),
         "data_seed": _SEED,

@@ -26,7 +26,7 @@ _VALIDATION_SIZE = 50 * sum(last - first + 1 for first, last in GROUPS.values())
 
 @DATASETS.register
 class RestrictedImageNet(Dataset):
-    """Nine groups of animal classes, from `{train,val}/<wnid>/`. The `val` folder is the test set."""
+    """Nine groups of animal classes, from `{train,val}/<wnid>/`. `val` is the test set."""
 
     NUM_CLASSES = len(GROUPS)
     RECIPE = "imagenet"

@@ -61,7 +61,7 @@ class MiniDigits(Dataset):
 
         digits, rng = load_digits(), np.random.RandomState(0)
         small = (Image.fromarray((image / 16).astype(np.float32)) for image in digits.images)
-        ink = np.stack([image.resize((26, 28), Image.Resampling.BICUBIC) for image in small])
+        ink = np.array([image.resize((26, 28), Image.Resampling.BICUBIC) for image in small])
         ink = np.pad(np.clip(1.6 * ink - 0.3, 0, 1), ((0, 0), (2, 2), (3, 3)))[..., None]
         domains = []
         for domain, rows in zip(self.DOMAINS, source_rows(digits.target), strict=True):

@@ -26,7 +26,8 @@ def read_list(path: Path) -> set[tuple[str, ...]]:
         if line := line.strip():
             if not (match := _LINE.fullmatch(line)):
                 raise DatasetError(
-                    f"{path}, line {number}: expected 'domain/class/image label', not {line[:80]!r}."
+                    f"{path}, line {number}: expected 'domain/class/image label', "
+                    f"not {line[:80]!r}."
                 )
             images.add(_identity(match[1]))
     return images

@@ -56,7 +56,7 @@ def _local_weights(weights: str) -> dict[str, Any]:
     import timm
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    hub_id = timm.get_pretrained_cfg(weights).hf_hub_id  # type: ignore[union-attr]
+    hub_id = str(timm.get_pretrained_cfg_value(weights, "hf_hub_id"))
     cached = try_to_load_from_cache(hub_id, "model.safetensors")
     try:
         path = cached if isinstance(cached, str) else hf_hub_download(hub_id, "model.safetensors")

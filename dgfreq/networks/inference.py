@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +29,8 @@ def _fold(backbone: Backbone, bf16: bool) -> Backbone:
     folded = copy.deepcopy(backbone, hooks).eval().requires_grad_(False)
     for parent in list(folded.modules()):
         for first, second in list(_candidates(parent)):
-            conv, norm = getattr(parent, first, None), getattr(parent, second, None)
+            conv: Any = getattr(parent, first, None)
+            norm = getattr(parent, second, None)
             if type(conv) in (nn.Conv2d, WinogradConv2d) and type(norm) is nn.BatchNorm2d:
                 setattr(parent, first, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, second, nn.Identity())

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 # Each is applied to both axes of a tile, hence the Kronecker squares.
 _INPUT, _KERNEL, _OUTPUT = (
@@ -90,8 +90,8 @@ class _Convolution(torch.autograd.Function):
         maps, weight = ctx.saved_tensors
         if torch.is_grad_enabled():  # The gradient will itself be differentiated.
             return (
-                nn.grad.conv2d_input(maps.shape, weight, upstream, padding=1),
-                nn.grad.conv2d_weight(maps, weight.shape, upstream, padding=1),
+                conv2d_input(maps.shape, weight, upstream, padding=1),
+                conv2d_weight(maps, weight.shape, upstream, padding=1),
             )
         # The input's gradient is a convolution with the mirrored kernels, and the weight's is that
         # convolution's own, so both share one transform of `upstream`.

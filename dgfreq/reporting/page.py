@@ -1,7 +1,7 @@
 """One self-contained HTML page, for leaderboards and for reports."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
@@ -24,7 +24,8 @@ def _plot(table: Table, colours: dict[str, str]) -> bytes:
     columns = table.columns[: table.columns.index(SEEDS)]
     rows = [row for row in table.rows if not row.quoted]
     figure = Figure(figsize=(8, 2.8))
-    axes, handles = figure.subplots(), []
+    axes = figure.subplots()
+    handles: list[Any] = []
     for number, row in enumerate(rows):
         cells = [(x, row.cells.get(column)) for x, column in enumerate(columns)]
         shift = 0.7 * ((number + 0.5) / len(rows) - 0.5)

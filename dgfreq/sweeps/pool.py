@@ -127,7 +127,7 @@ def run_pool(
     stop: StopFlag,
     cancelled: Callable[[], bool],
 ) -> Iterator[str | None]:
-    """Run the tasks until all have ended or `stop`. Yields each one's id then, and None when idle."""
+    """Run the tasks until all have ended or `stop`. Yields each ended id, and None when idle."""
     module = preload(work)
     waiting, free = deque((task, 1) for task in tasks), list(slots)[::-1]
     running: dict[Child, tuple[str, int, Slot]] = {}

@@ -40,7 +40,7 @@ def failure_text(groups: list[dict[str, Any]]) -> str:
 def _progress(state: Survey, runs: Mapping[str, RunSpec]) -> tuple[float, float | None]:
     """The share of all runs' steps that is done, and the seconds left at the present pace."""
     shares: dict[str, float] = {}
-    durations = defaultdict(list)
+    durations: dict[tuple[str, str], list[float]] = defaultdict(list)
     for name, now in state.states.items():
         kind = runs[name].dataset, runs[name].algorithm
         timed = now == "done" and len(durations[kind]) < _TIMED_PER_KIND

@@ -34,12 +34,12 @@ def band_views(images: Tensor, radii: Sequence[float], mode: str = "minmax") -> 
 
 class Score(NamedTuple):
     correct: float
-    count: int
+    images: int
     loss: float
 
     @property
     def accuracy(self) -> float:
-        return self.correct / self.count
+        return self.correct / self.images
 
 
 class Evaluator:

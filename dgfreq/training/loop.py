@@ -188,7 +188,7 @@ class Trainer:
 
 
 def selected(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """The record with the best source validation: on a tie, DomainBed's first or the paper's last."""
+    """The record with the best validation: on a tie, DomainBed's first or the paper's last."""
     if records[-1]["single_source"]:
         return records[-1]
     order = records[::-1] if records[-1]["protocol"] == "paper" else records

@@ -22,7 +22,7 @@ def _evaluator(experiment: Experiment, stop: Any) -> Evaluator:
 
 def _validation(experiment: Experiment, scores: list[Score]) -> dict[str, float]:
     if experiment.spec.protocol == "paper":
-        accuracy = sum(s.correct for s in scores) / sum(s.count for s in scores)
+        accuracy = sum(s.correct for s in scores) / sum(s.images for s in scores)
     else:
         accuracy = float(np.mean([score.accuracy for score in scores]))
     return {"val_acc": accuracy, "val_loss": float(np.mean([score.loss for score in scores]))}

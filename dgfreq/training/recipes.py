@@ -12,7 +12,7 @@ _PHOTOS = {"backbone": "resnet18", "augmentation": "crop_jitter_flip", "normaliz
 _DIGITS = {"backbone": "convnet", "augmentation": "crop_jitter", "normalization": "half"}
 _CIFAR = {"backbone": "cifar_resnet18", "augmentation": "pad_flip", "normalization": "cifar"}
 _FREQBIAS = _CIFAR | {"augmentation": "reflect_flip", "epochs": 200, "batch_size": 128, "lr": 0.1}
-_SGD = {"optimizer": "sgd", "weight_decay": 5e-4, "epochs": 50, "batch_size": 64}
+_SGD: dict[str, Any] = {"optimizer": "sgd", "weight_decay": 5e-4, "epochs": 50, "batch_size": 64}
 
 # The `paper` protocol. The first three are PhaMa's, and "freqbias" and "cdes" those of Lin et al.
 # The ConvNet has no batch norm, and with Nesterov momentum some of its runs stay at chance.

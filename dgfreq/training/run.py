@@ -15,12 +15,12 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from dgfreq.errors import Busy, Diverged, UserError
 from dgfreq.files import lock_on, make_writable_folder, read_json, write_json
 from dgfreq.records import FORMAT_VERSION, Failure, RunFolder, RunInfo
+from dgfreq.signals import StopFlag
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training import hardware
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.loop import Trainer, log
 from dgfreq.training.settings import Settings
-from dgfreq.signals import StopFlag
 
 
 def _check_folder(folder: RunFolder, spec: RunSpec) -> RunInfo | None:
