@@ -1,0 +1,102 @@
+"""Whole runs and sweeps through the commands, against DomainBed's with the same flags."""
+
+import json
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Case, Extra, Setting, Side, python
+from dgfreq.datasets import PACS
+from dgfreq.sweeps.pool import in_child
+from dgfreq.training.hardware import choose_precision
+
+# A standard run trains on 5001 x 96 images, and evaluates on PACS's 9991 images 18 times.
+_TRAINED_PER_EVALUATED = 5001 * 96 / (18 * 9991)
+_STEPS = 8
+
+
+def pacs_subset(setting: Setting, per_class: int) -> Path:
+    """A data folder of links to the first images of each domain and class."""
+    folder = setting.new_folder()
+    for source in PACS(setting.data_dir).root().glob("*/*/"):
+        (own := folder / "PACS" / source.parent.name / source.name).mkdir(parents=True)
+        for image in sorted(source.iterdir())[:per_class]:
+            (own / image.name).symlink_to(image)
+    return folder
+
+
+def _train(setting: Setting, *words: Any) -> Side:
+    def work() -> Extra:
+        output = setting.new_folder()
+        python("-m", *words, "--output_dir", output, cwd=setting.domainbed)
+        last = json.loads((output / "results.jsonl").read_text().splitlines()[-1])
+        return Extra({", one step": last["step_time"]})
+
+    return lambda: work
+
+
+def _whole_runs(setting: Setting) -> Iterator[Case]:
+    auto = in_child(lambda: choose_precision("auto", torch.device(setting.device)))
+    for name, hparams, batch in (
+        ("ResNet-18", {"resnet18": True, "resnet50_augmix": False}, 32),
+        ("ResNet-50", {}, 32 if setting.full else 12),
+    ):
+        flags = ["--dataset", "PACS", "--hparams", json.dumps(hparams | {"batch_size": batch})]
+        if setting.full:
+            flags += ["--data_dir", str(setting.data_dir)]
+        else:  # Fewer steps, and fewer images in proportion. The first and last steps evaluate.
+            per_class = round(_STEPS * 3 * batch / _TRAINED_PER_EVALUATED / 2 / 28)
+            flags += ["--data_dir", str(pacs_subset(setting, per_class)), "--steps", str(_STEPS)]
+        for precision in dict.fromkeys((auto, "fp32")):
+            own = ("--allow_partial_data", "--precision", precision)
+            yield Case(
+                f"ERM run on PACS, {name}, {precision}",
+                "DomainBed",
+                1.7 if precision == "fp32" else 4,
+                _train(setting, "dgfreq.train", *flags, *own),
+                _train(setting, "domainbed.scripts.train", *flags),
+                repeats=1 if setting.full else 2,
+                commands=True,
+            )
+
+
+def _noise_as_mnist(setting: Setting, count: int) -> Path:
+    (raw := setting.new_folder() / "MNIST" / "raw").mkdir(parents=True)
+    rng, count = np.random.default_rng(0), count // 2
+    for name in ("train", "t10k"):
+        header, labels = struct.pack(">4I", 2051, count, 28, 28), rng.integers(0, 10, count, "u1")
+        (raw / f"{name}-images-idx3-ubyte").write_bytes(header + rng.bytes(count * 28 * 28))
+        header = struct.pack(">2I", 2049, count)
+        (raw / f"{name}-labels-idx1-ubyte").write_bytes(header + labels.tobytes())
+    return raw.parent.parent
+
+
+def _sweep(setting: Setting) -> Case:
+    count, steps, batch = (70000, 5001, 64) if setting.full else (300, 10, 8)
+    flags = ["--datasets", "ColoredMNIST", "--algorithms", "ERM", "--single_test_envs"]
+    flags += ["--n_hparams", "1", "--n_trials", "8", "--steps", str(steps)]
+    flags += ["--hparams", json.dumps({"batch_size": batch}), "--skip_confirmation"]
+    flags += ["--command_launcher", "local", "--data_dir", str(_noise_as_mnist(setting, count))]
+
+    def side(module: str, *own: str) -> Side:
+        def work() -> None:
+            output = setting.new_folder()
+            argv = (module, "launch", *flags, *own, "--output_dir", output)
+            python("-m", *argv, cwd=setting.domainbed)
+            assert len(list(output.glob("*/done"))) == 24
+
+        return lambda: work
+
+    sides = side("dgfreq.sweep", "--runs_per_gpu", "8"), side("domainbed.scripts.sweep")
+    target = 10 if setting.device == "cuda" else 5
+    return Case("Local sweep of 24 short runs", "DomainBed", target, *sides, 1, commands=True)
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    if setting.domainbed:
+        yield from _whole_runs(setting) if setting.data_dir else ()
+        yield _sweep(setting)

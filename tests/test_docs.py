@@ -1,0 +1,123 @@
+"""The manual's commands, examples and catalogues, and the layering that it describes."""
+
+import argparse
+import ast
+import importlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, cli
+
+from dgfreq.algorithms.common import COMMON
+from dgfreq.registry import ALGORITHMS, DATASETS
+from dgfreq.sweeps.config import Launcher, Sweep, convert
+
+PAGES = sorted(p for glob in ("*.md", "[a-z]*/*.md") for p in ROOT.glob(glob))
+LAYERS = "fourier augment networks algorithms datasets training sweeps reporting analysis bridge"
+LEAVES = "cli errors files hparams records registry signals spec"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def run_page(page, folder):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for argv in (["bash", "-e"], "sh"), ([sys.executable], "python"):
+        script = "\n".join(blocks(page, argv[1]))
+        done = subprocess.run(argv[0], input=script, cwd=folder, env=env, text=True)
+        assert done.returncode == 0
+
+
+def test_the_quick_start_runs_as_written(tmp_path):
+    run_page(ROOT / "docs" / "quick-start.md", tmp_path)
+    assert (tmp_path / "first_sweep" / "analysis" / "bands.png").exists()
+    for python in blocks(ROOT / "docs" / "leaderboards.md", "python"):
+        subprocess.run([sys.executable, "-c", python], cwd=tmp_path, check=True)
+
+
+def test_both_examples_work_in_a_sweep_and_its_leaderboard(tmp_path):
+    flags = "--datasets TintedDigits --algorithms RandomBlur --n_hparams 2 --n_trials 1 --steps 40"
+    flags += " --test_envs 0 --single_test_envs"
+    flags += " --plugin algorithms/my_algorithm.py --plugin datasets/my_dataset.py"
+    table = cli("sweep", "launch", *flags.split(), "--output_dir", tmp_path, cwd=ROOT).stdout
+    assert re.search(r"yellow.*RandomBlur +\d", table, re.S)
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_commands_files_and_links_are_valid(page, monkeypatch):
+    parse = argparse.ArgumentParser.parse_args
+
+    def stop_once_parsed(*args):
+        parse(*args)
+        raise Parsed
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop_once_parsed)
+    text = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
+    for name, rest in re.findall(r"python -m dgfreq\.(?!bridge)(\w+)(.*)", text):
+        words = shlex.split(rest, comments=True)
+        words = words[: words.index(">")] if ">" in words else words
+        with pytest.raises(Parsed):
+            importlib.import_module(f"dgfreq.{name}").main(words)
+        assert all((ROOT / w).exists() for w in words if re.match(r"(sweeps|algorithms)/", w))
+    for values in map(tomllib.loads, blocks(page, "toml")):
+        if "project" not in values:
+            convert(values, Sweep if "datasets" in values else Launcher, None)
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def catalogue_row(name, declared):
+    def shown(value):
+        return f"{value:g}" if type(value) is float else str(value).lower()
+
+    others = "".join(f"; {tag} {shown(value)}" for tag, value in declared.defaults.items())
+    return f"| `{name}` | {shown(declared.default)}{others} | {declared.search()} |"
+
+
+def test_the_catalogues_are_complete():
+    def built_in(registry):
+        classes = {name: registry.get(name) for name in registry.names()}
+        return {k: cls for k, cls in classes.items() if cls.__module__.startswith("dgfreq.")}
+
+    text = (ROOT / "algorithms" / "README.md").read_text()
+    for name, cls in built_in(ALGORITHMS).items():
+        assert f"`{name}`" in text
+        assert [k for k, v in cls.HPARAMS.items() if catalogue_row(k, v) not in text] == []
+    assert len(COMMON) > 10
+    text = (ROOT / "datasets" / "README.md").read_text()
+    for name, cls in built_in(DATASETS).items():
+        assert [word for word in (name, *cls.HPARAMS) if f"`{word}`" not in text] == []
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_package_imports_only_the_leaves_and_those_above_it():
+    allowed = {"__version__", *LEAVES.split()}
+    for name in (*LEAVES.split(), *LAYERS.split()):
+        allowed.add(name)
+        for path in [*(ROOT / "dgfreq" / name).glob("*.py"), *ROOT.glob(f"dgfreq/{name}.py")]:
+            used = {m.split(".")[1] for m in imports(path) if m.startswith("dgfreq.")}
+            assert used <= allowed, path
+
+
+def test_commands_start_without_torch():
+    modules = [*LEAVES.split(), "train", "sweep", "leaderboard", "analyze", "sweeps.launch"]
+    code = f"import sys, dgfreq.{', dgfreq.'.join(modules)}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
