@@ -121,11 +121,7 @@ def test_theirs_trains_resumes_exactly_and_reloads(domainbed, call, tmp_path, mo
         "train",
         "--algorithm",
         name,
-        "--steps",
-        6,
-        "--checkpoint_freq",
-        4,
-        "--hparams",
+        *"--steps 6 --checkpoint_freq 4 --hparams".split(),
         hparams | {"batch_size": 8, "image_size": 16},
     )
     call(*flags, "--output_dir", tmp_path / "whole")
@@ -163,13 +159,9 @@ def test_their_datasets_inside_ours(domainbed, call, mnist, unpack, tmp_path):
             "train",
             "--dataset",
             dataset,
-            "--algorithm",
-            "PhaMa",
-            "--data_dir",
+            *"--algorithm PhaMa --data_dir".split(),
             data_dir,
-            "--steps",
-            2,
-            "--hparams",
+            *"--steps 2 --hparams".split(),
             hparams,
             "--output_dir",
             tmp_path / "runs" / dataset,
@@ -242,20 +234,9 @@ def table_of(text, title):
 
 def test_collect_results_reads_our_sweep_and_agrees(domainbed, tmp_path):
     cli(
-        "sweep",
-        "launch",
-        "--plugin",
+        *"sweep launch --plugin".split(),
         PLUGIN,
-        "--datasets",
-        "Tiny",
-        "--algorithms",
-        "PhaMa",
-        "DANN",
-        "--n_hparams",
-        2,
-        "--n_trials",
-        2,
-        "--hparams",
+        *"--datasets Tiny --algorithms PhaMa DANN --n_hparams 2 --n_trials 2 --hparams".split(),
         {"batch_size": 4},
         "--output_dir",
         tmp_path,
@@ -280,18 +261,11 @@ def test_collect_results_reads_our_sweep_and_agrees(domainbed, tmp_path):
     assert (
         "phama_beta"
         in cli(
-            "bridge",
-            "list_top_hparams",
-            "--plugin",
+            *"bridge list_top_hparams --plugin".split(),
             PLUGIN,
             "--input_dir",
             tmp_path,
-            "--dataset",
-            "Tiny",
-            "--algorithm",
-            "PhaMa",
-            "--test_env",
-            0,
+            *"--dataset Tiny --algorithm PhaMa --test_env 0".split(),
         ).stdout
     )
 
@@ -301,25 +275,12 @@ def test_their_sweep_runs_ours_in_every_worker(domainbed, tmp_path, launcher):
     (profile := tmp_path / "p.toml").write_text('command_launcher = "local"')
     hparams = {"backbone": "convnet", "batch_size": 4}
     flags = (
-        "--datasets",
-        "Tiny",
-        "--algorithms",
-        "HARS",
-        "--n_hparams",
-        1,
-        "--n_trials",
-        1,
-        "--single_test_envs",
-        "--steps",
-        2,
-        "--hparams",
+        *"--datasets Tiny --algorithms HARS --n_hparams 1 --n_trials 1 --single_test_envs".split(),
+        *"--steps 2 --hparams".split(),
         hparams,
     )
     cli(
-        "bridge",
-        "sweep",
-        "launch",
-        "--plugin",
+        *"bridge sweep launch --plugin".split(),
         PLUGIN,
         "--profile",
         profile,
@@ -343,17 +304,9 @@ def test_their_checkpoints_load_and_are_analysed_on_their_own_split(
     domainbed, mnist, tmp_path, name
 ):
     flags = (
-        "--dataset",
-        "ColoredMNIST",
-        "--data_dir",
+        *"--dataset ColoredMNIST --data_dir".split(),
         mnist,
-        "--hparams_seed",
-        1,
-        "--seed",
-        3,
-        "--steps",
-        4,
-        "--hparams",
+        *"--hparams_seed 1 --seed 3 --steps 4 --hparams".split(),
         {"batch_size": 8},
     )
     cli("bridge", "train", *flags, "--algorithm", name, "--output_dir", tmp_path)

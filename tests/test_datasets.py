@@ -5,6 +5,7 @@ import subprocess
 import tarfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from conftest import command, records
@@ -132,14 +133,9 @@ def test_images_decode_as_a_viewer_shows_them(photos, tmp_path):
 def test_the_cache_follows_the_files(pacs, clean, call, tmp_path):
     hparams = {"image_size": 16, "backbone": "convnet", "batch_size": 2}
     flags = (
-        "train",
-        "--dataset",
-        "Folder",
-        "--data_dir",
+        *"train --dataset Folder --data_dir".split(),
         pacs,
-        "--steps",
-        1,
-        "--hparams",
+        *"--steps 1 --hparams".split(),
         hparams,
         "--output_dir",
         tmp_path / "run",
@@ -315,15 +311,9 @@ def test_cifar_c_and_bands_are_test_sets_only(cifar_dir, tmp_path, call):
     (folder / "fog.npy").unlink()
     hparams = {"backbone": "convnet", "batch_size": 16, "lr": 0.01, "test_radii": [4]}
     call(
-        "train",
-        "--dataset",
-        "CIFAR10",
-        "--data_dir",
+        *"train --dataset CIFAR10 --data_dir".split(),
         tmp_path,
-        "--allow_partial_data",
-        "--steps",
-        3,
-        "--hparams",
+        *"--allow_partial_data --steps 3 --hparams".split(),
         hparams,
         "--output_dir",
         tmp_path / "run",
@@ -335,6 +325,9 @@ def test_cifar_c_and_bands_are_test_sets_only(cifar_dir, tmp_path, call):
         words in text
         for words in ("partial mCE (14", "high 4", "(partial data)", "last checkpoint")
     )
+    cli("analyze", "corruption", "--input_dir", tmp_path / "run")
+    errors = pd.read_csv(tmp_path / "run" / "analysis" / "corruption.csv")["error"]
+    assert (len(errors), 100 * errors.mean()) == (70, pytest.approx(record["mce"]))
 
 
 def test_hars_dataset(cifar_dir):

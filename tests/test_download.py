@@ -63,9 +63,7 @@ def test_a_quota_page_is_explained_and_the_next_source_is_used(call, server, tmp
 
 def test_a_broken_download_resumes(call, server, tmp_path):
     flags = (
-        "download",
-        "PACS",
-        "--data_dir",
+        *"download PACS --data_dir".split(),
         tmp_path,
         "--allow_partial_data",
         "--url",

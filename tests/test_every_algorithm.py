@@ -55,10 +55,7 @@ def test_it_learns_resumes_and_reloads(call, digits, tmp_path, monkeypatch, name
         "lr": 0.002,
     } | own
     flags = (
-        "train",
-        "--dataset",
-        "Folder",
-        "--data_dir",
+        *"train --dataset Folder --data_dir".split(),
         digits,
         "--algorithm",
         name,

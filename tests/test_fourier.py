@@ -1,3 +1,6 @@
+import os
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -167,3 +170,17 @@ def test_amplitude_only_and_phase_only():
 def test_integer_images_are_refused():
     with pytest.raises(ValueError, match="Divide by 255"):
         fourier.low_pass(torch.zeros(1, 3, 4, 4, dtype=torch.uint8), 1)
+
+
+@pytest.mark.parametrize("size", [32, 227])
+def test_mix_amplitude_agrees_with_facts_function(photos, monkeypatch, size):
+    if not (checkout := os.environ.get("FACT_PATH")):
+        pytest.skip("needs a checkout of MediaBrain-SJTU/FACT in FACT_PATH")
+    theirs = runpy.run_path(f"{checkout}/data/data_utils.py")["colorful_spectrum_mix"]
+    for share, pair in zip(
+        (0.1, 0.5, 1.0), photos[:6, :size, :size].reshape(3, 2, size, size, 3), strict=True
+    ):
+        monkeypatch.setattr(np.random, "uniform", lambda *_, share=share: share)
+        images = torch.from_numpy(pair).permute(0, 3, 1, 2) / 255
+        ours = fourier.mix_amplitude(images, images.flip(0), share).clamp(0, 1).permute(0, 2, 3, 1)
+        assert np.abs(255 * ours.numpy() - np.stack(theirs(*pair, 1.0))).max() < 1.01

@@ -17,27 +17,11 @@ def sweep(unpack, tmp_path_factory):
     shutil.copytree(unpack("pacs_sample") / "PACS", root / "data")
     (root / "data" / "art_painting").rename(root / "data" / "art $x^$ <b>")
     flags = (
-        "--datasets",
-        "Folder",
-        "--algorithms",
-        "ERM",
-        "CutMix",
-        "--test_envs",
-        0,
-        "--single_test_envs",
-        "--n_hparams",
-        1,
-        "--n_trials",
-        1,
+        *"--datasets Folder --algorithms ERM CutMix --test_envs 0 --single_test_envs".split(),
+        *"--n_hparams 1 --n_trials 1".split(),
     )
     flags += (
-        "--steps",
-        11,
-        "--checkpoint_freq",
-        5,
-        "--save_model_every_checkpoint",
-        "--precision",
-        "fp32",
+        *"--steps 11 --checkpoint_freq 5 --save_model_every_checkpoint --precision fp32".split(),
     )
     cli(
         "sweep",
@@ -123,14 +107,7 @@ def test_what_is_missing_is_named_and_the_rest_is_written(sweep, tmp_path, unpac
 
 def test_dataset_diagnostics_need_no_checkpoint(tmp_path):
     cli(
-        "analyze",
-        "density",
-        "hog",
-        "--dataset",
-        "MiniDigits",
-        "--max_images",
-        40,
-        "--output_dir",
+        *"analyze density hog --dataset MiniDigits --max_images 40 --output_dir".split(),
         tmp_path,
     )
     assert pd.read_csv(tmp_path / "density.csv").query("by == 'domain'").shape[0] == 4 * 20

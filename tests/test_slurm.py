@@ -62,13 +62,7 @@ def test_more_than_max_array_size_from_inside_an_allocation(tmp_path, gate):
     flags = (
         *GATED,
         *SLURM,
-        "--n_trials",
-        7,
-        "--test_envs",
-        0,
-        "--max_parallel",
-        2,
-        "--output_dir",
+        *"--n_trials 7 --test_envs 0 --max_parallel 2 --output_dir".split(),
         sweep,
     )
     text = cli("sweep", *flags, env=os.environ | inherited).stdout
@@ -84,17 +78,9 @@ def test_more_than_max_array_size_from_inside_an_allocation(tmp_path, gate):
 
 def test_packed_runs_share_gpus_and_survive_a_neighbours_death(tmp_path, gate):
     flags = (
-        "--algorithms",
-        "Gated",
-        "Faulty",
-        "--hparams",
+        *"--algorithms Gated Faulty --hparams".split(),
         {"fault": "kill"},
-        "--gpus",
-        2,
-        "--runs_per_gpu",
-        2,
-        "--runs_per_task",
-        6,
+        *"--gpus 2 --runs_per_gpu 2 --runs_per_task 6".split(),
     )
     cli("sweep", *GATED, *SLURM, *flags, "--output_dir", tmp_path / "s")
     assert len(jobs()) == 1
@@ -107,13 +93,7 @@ def test_every_disturbance_ends_as_the_undisturbed_run(tmp_path, gate):
     flags = (
         *GATED,
         *SLURM,
-        "--test_envs",
-        0,
-        "--steps",
-        150,
-        "--checkpoint_freq",
-        50,
-        "--save_interval",
+        *"--test_envs 0 --steps 150 --checkpoint_freq 50 --save_interval".split(),
         0.2,
         "--output_dir",
     )
@@ -165,15 +145,7 @@ def test_a_real_time_limit_and_the_requeue_cap(tmp_path, gate):
         "sweep",
         *GATED,
         *SLURM,
-        "--test_envs",
-        0,
-        "--steps",
-        9999,
-        "--timeout_min",
-        1,
-        "--max_requeues",
-        0,
-        "--output_dir",
+        *"--test_envs 0 --steps 9999 --timeout_min 1 --max_requeues 0 --output_dir".split(),
         tmp_path / "s",
     )
     drain()
@@ -240,13 +212,7 @@ def test_a_failing_setup_line_fails_the_job_and_status_names_its_log(tmp_path, g
         "sweep",
         *GATED,
         *SLURM,
-        "--test_envs",
-        0,
-        "--setup",
-        "false",
-        "--setup",
-        "true",
-        "--output_dir",
+        *"--test_envs 0 --setup false --setup true --output_dir".split(),
         tmp_path / "s",
     )
     drain()
@@ -277,3 +243,10 @@ def test_what_would_fail_silently_is_refused(tmp_path, gate):
         ).stderr
     )
     assert not jobs()
+
+
+def test_diagnostics_go_through_the_same_launcher(tmp_path):
+    cli("train", "--steps", 2, "--hparams", {"image_size": 16}, "--output_dir", tmp_path)
+    flags = ("bands", "reliance", "--input_dir", tmp_path, "--max_images", 20, "--device", "cpu")
+    assert "Submitted job" in cli("analyze", *flags, *SLURM).stdout
+    assert len((tmp_path / "analysis" / "bands.csv").read_text().splitlines()) == 1 + 4 * 8

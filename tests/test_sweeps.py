@@ -144,16 +144,7 @@ def test_failures_are_retried_grouped_and_isolated(tmp_path, gate):
         "launch",
         file,
         *TINY,
-        "--algorithms",
-        "ERM",
-        "Faulty",
-        "--n_trials",
-        2,
-        "--test_envs",
-        0,
-        "--retries",
-        1,
-        "--output_dir",
+        *"--algorithms ERM Faulty --n_trials 2 --test_envs 0 --retries 1 --output_dir".split(),
         tmp_path / "s",
     )
     errors = cli("sweep", *flags, status=1).stderr
@@ -173,19 +164,8 @@ def test_failures_are_retried_grouped_and_isolated(tmp_path, gate):
 
 def test_other_data_does_not_pass_as_done(tmp_path, unpack):
     flags = (
-        "launch",
-        "--datasets",
-        "Folder",
-        "--algorithms",
-        "ERM",
-        "--protocol",
-        "paper",
-        "--test_envs",
-        0,
-        "--n_trials",
-        1,
-        "--steps",
-        1,
+        *"launch --datasets Folder --algorithms ERM --protocol paper --test_envs 0".split(),
+        *"--n_trials 1 --steps 1".split(),
     )
     flags += ("--hparams", {"image_size": 16}, "--output_dir", tmp_path, "--data_dir")
     cli("sweep", *flags, unpack("pacs_sample") / "PACS")

@@ -87,10 +87,7 @@ def test_records_and_the_selected_checkpoint_on_real_images(call, unpack, tmp_pa
     hparams = {"image_size": 32, "backbone": "convnet", "batch_size": 8}
     flags = ("--steps", 41, "--checkpoint_freq", 10, "--precision", "fp32", "--hparams", hparams)
     call(
-        "train",
-        "--dataset",
-        "Folder",
-        "--data_dir",
+        *"train --dataset Folder --data_dir".split(),
         digits,
         "--test_envs",
         2,
@@ -235,9 +232,7 @@ def test_nan_stops_the_run_as_diverged(call, tmp_path, gate):
     flags = (
         "train",
         *TINY,
-        "--algorithm",
-        "Faulty",
-        "--hparams",
+        *"--algorithm Faulty --hparams".split(),
         {"fault": "nan"},
         "--output_dir",
         tmp_path / "run",
