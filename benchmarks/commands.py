@@ -85,7 +85,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     def status(root: Path) -> Side:
         return command("dgfreq.sweep", "status", "--output_dir", root)
 
-    yield case("--help", 8, command("dgfreq.train", "--help"), "train", "--help")
+    yield case("--help", 8, command("dgfreq.sweep", "--help"), "sweep", "--help")
     for runs, target in ((400, 8), (20000, 4)):
         half_done = fake_sweep(setting, runs, runs // 2, records=1)
         yield case(f"status of {runs:,} runs", target, status(half_done), *their_plan(runs))

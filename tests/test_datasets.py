@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import command, records
+from conftest import cli, command, records
 from PIL import Image
 
 from dgfreq import datasets as D

@@ -24,6 +24,9 @@ def _matrices(
         look = {"cmap": "viridis", "vmin": 0, "vmax": 1} | colouring
         mesh = panel.pcolormesh(matrix.columns, matrix.index, matrix, rasterized=True, **look)
         panel.set(xlabel=FREQUENCY, ylabel="Step")
+        panel.locator_params(integer=True)
+        if down == "step":
+            panel.set_ylim(bottom=0)
     figure.set_figwidth(figure.get_figwidth() + 0.8)
     figure.colorbar(mesh, ax=[panel for panel, _ in drawn], label=label, fraction=0.04, aspect=30)
     return figure, drawn

@@ -62,6 +62,8 @@ def bands(table: pd.DataFrame, colours: Colours) -> Figure:
 
 
 def variance(table: pd.DataFrame, colours: Colours) -> Figure:
+    # Validation splits are smaller, which alone would lift their lines above the target's.
+    table = table[table["role"] == "target"]
     return _by_target(table, colours, _bands(table, "variance", "variance"), "radius", RADIUS, 1)
 
 
