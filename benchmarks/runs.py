@@ -1,6 +1,7 @@
 """Whole runs and sweeps through the commands, against DomainBed's with the same flags."""
 
 import json
+import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,6 @@ from dgfreq.training.hardware import choose_precision
 
 # A standard run trains on 5001 x 96 images, and evaluates on PACS's 9991 images 18 times.
 _TRAINED_PER_EVALUATED = 5001 * 96 / (18 * 9991)
-_STEPS = 8
 
 
 def pacs_subset(setting: Setting, per_class: int) -> Path:
@@ -43,14 +43,17 @@ def _whole_runs(setting: Setting) -> Iterator[Case]:
     auto = in_child(lambda: choose_precision("auto", torch.device(setting.device)))
     for name, hparams, batch in (
         ("ResNet-18", {"resnet18": True, "resnet50_augmix": False}, 32),
-        ("ResNet-50", {}, 32 if setting.full else 12),
+        ("ResNet-50", {}, 32 if setting.full else 8),
     ):
         flags = ["--dataset", "PACS", "--hparams", json.dumps(hparams | {"batch_size": batch})]
         if setting.full:
             flags += ["--data_dir", str(setting.data_dir)]
-        else:  # Fewer steps, and fewer images in proportion. The first and last steps evaluate.
-            per_class = round(_STEPS * 3 * batch / _TRAINED_PER_EVALUATED / 2 / 28)
-            flags += ["--data_dir", str(pacs_subset(setting, per_class)), "--steps", str(_STEPS)]
+        else:
+            # The least data on which DomainBed does not hang, for want of a whole batch, and steps
+            # in proportion. The first and the last step evaluate.
+            per_class = math.ceil(batch / 0.8 / 7)
+            steps = round(2 * 28 * per_class * _TRAINED_PER_EVALUATED / (3 * batch))
+            flags += ["--data_dir", str(pacs_subset(setting, per_class)), "--steps", str(steps)]
         for precision in dict.fromkeys((auto, "fp32")):
             own = ("--allow_partial_data", "--precision", precision)
             yield Case(
