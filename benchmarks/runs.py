@@ -62,7 +62,7 @@ def _whole_runs(setting: Setting) -> Iterator[Case]:
                 1.7 if precision == "fp32" else 4,
                 _train(setting, "dgfreq.train", *flags, *own),
                 _train(setting, "domainbed.scripts.train", *flags),
-                repeats=1 if setting.full else 2,
+                repeats=1 if setting.full or name == "ResNet-50" else 2,
                 commands=True,
             )
 
