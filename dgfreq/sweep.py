@@ -11,6 +11,7 @@ from dgfreq import cli
 from dgfreq.errors import UserError
 from dgfreq.sweeps.config import Sweep, convert, read_toml
 from dgfreq.sweeps.flags import add_launcher_flags, launcher_from
+from dgfreq.sweeps.plan import narrowed
 
 _DEMO = {"datasets": ["MiniDigits"], "n_hparams": 1, "n_trials": 1, "single_test_envs": True}
 
@@ -46,13 +47,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _sweep_from(args: argparse.Namespace) -> Sweep:
     stored, flags = read_toml(args.file), cli.given(args, Sweep.__struct_fields__)
-    values = {"algorithms": ["ERM", "PhaMa"]} | stored | flags
+    from_file = convert(stored, Sweep, args.file)
+    if args.algorithms:
+        from_file = narrowed(from_file, args.algorithms)
+    values = {"algorithms": ["ERM", "PhaMa"]} | stored | flags | {"grid": from_file.grid}
     if not (args.file or args.datasets or args.data_dir):
         values = _DEMO | values
     sweep = convert(values, Sweep, args.file)
     if not (sweep.datasets and sweep.algorithms):
         raise UserError("Name the --datasets and the --algorithms, as flags or in a sweep file.")
-    return sweep.overridden(convert(stored, Sweep, args.file).hparams, args.hparams or {})
+    return sweep.overridden(from_file.hparams, args.hparams or {})
 
 
 def _launch(args: argparse.Namespace, root: Path) -> int:

@@ -9,6 +9,7 @@ from conftest import ROOT, TINY, assert_same_run, cli, command, run_folders, swe
 
 from dgfreq.errors import UserError
 from dgfreq.spec import Site
+from dgfreq.sweep import _parser, _sweep_from
 from dgfreq.sweeps.config import Launcher, Sweep, convert, read_toml
 from dgfreq.sweeps.plan import describe, plan
 from dgfreq.sweeps.slots import make_slots
@@ -45,6 +46,16 @@ def test_grids_variants_and_flags():
         (0.3, 2),
         (0.3, 2),
     ]
+
+
+def test_naming_some_of_a_files_algorithms_keeps_their_runs(tmp_path):
+    text = 'datasets = ["MiniDigits"]\nalgorithms = ["ERM", "PhaMa"]\n[hparams]\nramp_epochs = 1\n'
+    (file := tmp_path / "sweep.toml").write_text(text + "lr = 0.1\n[grid]\nmix_eta = [0.1, 1]")
+    whole, part = (
+        plan(_sweep_from(_parser().parse_args(["launch", str(file), *flags])), Site())
+        for flags in ([], ["--algorithms", "ERM"])
+    )
+    assert part == {name: spec for name, spec in whole.items() if spec.algorithm == "ERM"}
 
 
 def test_an_absurd_sweep_is_refused_at_once():

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from dgfreq.errors import UserError
 from dgfreq.hparams import seed_hash
 from dgfreq.registry import ALGORITHMS, DATASETS
@@ -15,17 +17,33 @@ MAX_RUNS = 1_000_000
 _SHARED = [name for name in Sweep.__struct_fields__ if name in RunSpec.__struct_fields__]
 
 
+def _without_foreign(
+    table: dict[str, Any], own: Sequence[str], everyone: Sequence[str]
+) -> dict[str, Any]:
+    if not table or set(everyone) <= set(own):
+        return table
+    ours, all_keys = (
+        {key for name in names for key in ALGORITHMS.get(name).HPARAMS} for names in (own, everyone)
+    )
+    return {key: value for key, value in table.items() if key in ours or key not in all_keys}
+
+
 def _own(table: Mapping[str, Any], algorithm: str, sweep: Sweep) -> dict[str, Any]:
     """A table's entries for one algorithm. A subtable named after it wins.
 
     An entry that only other algorithms of the sweep declare is left to them.
     """
     shared = {key: value for key, value in table.items() if not isinstance(value, dict)}
-    if shared and len(sweep.algorithms) > 1:
-        declared = {key for name in sweep.algorithms for key in ALGORITHMS.get(name).HPARAMS}
-        foreign = declared - ALGORITHMS.get(algorithm).HPARAMS.keys()
-        shared = {key: value for key, value in shared.items() if key not in foreign}
-    return shared | table.get(algorithm, {})
+    return _without_foreign(shared, [algorithm], sweep.algorithms) | table.get(algorithm, {})
+
+
+def narrowed(sweep: Sweep, algorithms: Sequence[str]) -> Sweep:
+    """A file's sweep with other `algorithms`, less the settings of only those that it loses."""
+    hparams, grid = (
+        _without_foreign(table, algorithms, sweep.algorithms)
+        for table in (sweep.hparams, sweep.grid)
+    )
+    return msgspec.structs.replace(sweep, algorithms=list(algorithms), hparams=hparams, grid=grid)
 
 
 def overrides_of(algorithm: str, sweep: Sweep) -> Iterator[dict[str, Any]]:
