@@ -88,7 +88,7 @@ def _bare(setting: Setting, name: str, count: int) -> Work:
 
 class _Pictures(torch.utils.data.Dataset):
     def __init__(self) -> None:
-        self.pixels = np.random.default_rng(0).integers(0, 256, (_HEAT_IMAGES, 32, 32, 3), np.uint8)
+        self.pixels = experiments.noise_pixels(_HEAT_IMAGES)
         self.transform = T.Compose([T.ToTensor(), T.Normalize(0.0, 1.0)])
 
     def __len__(self) -> int:

@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -39,6 +40,10 @@ def loop(setting: Setting, run: Experiment, steps: int) -> Work:
     (folder := setting.new_folder()).mkdir()
     trainer, counter = Trainer(run, RunFolder(folder), Site(), False), itertools.count()
     return lambda: [trainer._update(next(counter)) for _ in range(steps)]
+
+
+def noise_pixels(count: int, size: int = 32) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8)
 
 
 def network(setting: Setting, backbone: str, size: int = 32) -> nn.Module:

@@ -9,18 +9,14 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.experiments import tuned_device
+from benchmarks.experiments import noise_pixels, tuned_device
 from benchmarks.harness import Case, Setting, Work, import_file
 from dgfreq import fourier
 from dgfreq.datasets import Data, constructions
 
 
-def _pixels(count: int, size: int = 32) -> np.ndarray:
-    return np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8)
-
-
 def _images(count: int, size: int = 32) -> torch.Tensor:
-    return torch.from_numpy(_pixels(count, size)).permute(0, 3, 1, 2).contiguous() / 255
+    return torch.from_numpy(noise_pixels(count, size)).permute(0, 3, 1, 2).contiguous() / 255
 
 
 def _our_mix(setting: Setting, count: int, size: int) -> Work:
@@ -29,7 +25,7 @@ def _our_mix(setting: Setting, count: int, size: int) -> Work:
 
 
 def _their_mix(fact: Path, count: int, size: int) -> Work:
-    mix, pixels = import_file(fact / "data" / "data_utils.py"), _pixels(count, size)
+    mix, pixels = import_file(fact / "data" / "data_utils.py"), noise_pixels(count, size)
     # Each call returns both mixes of a pair.
     pairs = list(zip(pixels[::2], pixels[1::2], strict=True))
     return lambda: [mix.colorful_spectrum_mix(a, b, 1.0) for a, b in pairs]
@@ -37,13 +33,13 @@ def _their_mix(fact: Path, count: int, size: int) -> Work:
 
 def _our_hars(setting: Setting, count: int) -> Work:
     tuned_device(setting)
-    parts = [(_pixels(n), np.arange(n) % 10) for n in (count // 5, count)]
+    parts = [(noise_pixels(n), np.arange(n) % 10) for n in (count // 5, count)]
     return partial(constructions.hars, Data.from_arrays(parts, "0123456789"), 12, 0)
 
 
 def _their_hars(freqbias: Path, count: int) -> Work:
     """The script, given its input and the `ifftshift` that it lacks, without its output files."""
-    pixels, labels = _pixels(count), np.arange(count) % 10
+    pixels, labels = noise_pixels(count), np.arange(count) % 10
     missing = {"ifftshift": lambda spectrum: np.fft.ifft2(np.fft.ifftshift(spectrum))}
     missing["print"] = lambda *_: None
 

@@ -73,8 +73,7 @@ def _plain(setting: Setting, algorithm: str, backbone: str) -> Work:
 
 
 def _test_set(setting: Setting) -> np.ndarray:
-    count = 50000 if setting.full else 256
-    return np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8)
+    return experiments.noise_pixels(50000 if setting.full else 256)
 
 
 def _our_evaluation(setting: Setting, backbone: str) -> Work:

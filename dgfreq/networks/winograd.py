@@ -11,29 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-# Each is applied to both axes of a tile, hence the Kronecker squares.
-_INPUT, _KERNEL, _OUTPUT = (
-    torch.kron(matrix, matrix).float()
-    for matrix in (
-        torch.tensor(rows, dtype=torch.float64) / divisor
-        for rows, divisor in (
-            (
-                [[4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0]]
-                + [[0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1]],
-                1,
-            ),
-            ([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]], 24),
-            (
-                [
-                    [1, 1, 1, 1, 1, 0],
-                    [0, 1, -1, 2, -2, 0],
-                    [0, 1, 1, 4, 4, 0],
-                    [0, 1, -1, 8, -8, 1],
-                ],
-                1,
-            ),
-        )
-    )
+
+def _on_both_axes(*rows: list[int], divisor: int = 1) -> Tensor:
+    """A transform of one axis as that of a flattened tile."""
+    matrix = torch.tensor(rows, dtype=torch.float64) / divisor
+    return torch.kron(matrix, matrix).float()
+
+
+_INPUT = _on_both_axes(
+    [4, 0, -5, 0, 1, 0],
+    [0, -4, -4, 1, 1, 0],
+    [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0],
+    [0, 2, -1, -2, 1, 0],
+    [0, 4, 0, -5, 0, 1],
+)
+_KERNEL = _on_both_axes(
+    [6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24], divisor=24
+)
+_OUTPUT = _on_both_axes(
+    [1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]
 )
 _CHUNK_TILES = 200
 _LEAST_CHANNELS = 64
