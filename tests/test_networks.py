@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torch.testing import assert_close
 
 from dgfreq.algorithms import ERM
 from dgfreq.errors import UserError
-from dgfreq.networks import weights_name, winograd
+from dgfreq.networks import stem, weights_name, winograd
 from dgfreq.networks.inference import evaluating
 
 
@@ -46,9 +47,11 @@ def test_sizes_and_folding(backbone, counts, width, shallow, deep):
         assert_close(folded, model.eval()(images), atol=1e-3, rtol=1e-3)
 
 
-def test_resnet18_is_torchvisions_forwards_and_backwards():
+@pytest.mark.parametrize("chunk", [2**20, 2**10])
+def test_resnet18_is_torchvisions_forwards_and_backwards(monkeypatch, chunk):
     from torchvision.models import resnet18
 
+    monkeypatch.setattr(stem, "_CHUNK_VALUES", chunk)
     ours, theirs = network("resnet18", 64, normalization="none").double(), resnet18().double()
     theirs.fc = torch.nn.Identity()
     theirs.load_state_dict(ours.featurizer.backbone.body.state_dict())
@@ -99,3 +102,30 @@ def test_winograd_gives_the_direct_sum_and_its_gradients(monkeypatch, count, hei
     assert isinstance(fast, winograd.WinogradConv2d)
     for ours, reference in zip(*found, strict=True):
         assert (ours - reference).norm() < 1e-5 * reference.norm()
+
+
+@pytest.mark.parametrize("kind", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(5, 8, 9, 12), (2, 3, 190, 181)])
+def test_the_pooled_batch_norm_is_torchs_two_layers(monkeypatch, kind, shape):
+    monkeypatch.setattr(stem, "_CHUNK_VALUES", 2000)
+    torch.manual_seed(0)
+    norm = torch.nn.BatchNorm2d(shape[1]).to(torch.promote_types(kind, torch.float32))
+    with torch.no_grad():
+        norm.weight.normal_()[:2] = torch.tensor([0, -1])  # Pooling then ties, or takes the least.
+        norm.bias.normal_()
+    parts = SimpleNamespace(bn1=norm, act1=torch.nn.ReLU(), maxpool=torch.nn.MaxPool2d(3, 2, 1))
+    plain = copy.deepcopy(torch.nn.Sequential(*vars(parts).values()))
+    stem.streamline(parts)
+    maps = (3 * torch.randn(shape) + 2).to(kind, memory_format=torch.channels_last)
+    found = []
+    for layers in (torch.nn.Sequential(*vars(parts).values()), plain):
+        inputs = [maps.requires_grad_(), *layers.parameters()]
+        output = layers(maps)
+        first = torch.autograd.grad(output.sin().sum(), inputs, retain_graph=True)
+        (again,) = torch.autograd.grad(output.sin().sum(), maps, create_graph=True)
+        second = torch.autograd.grad(again.square().sum(), inputs)
+        found.append([output, *first, *second, *layers.buffers(), layers.eval()(maps)])
+    for ours, reference in zip(*found, strict=True):
+        error = (ours - reference).double().norm()
+        assert error <= (1e-3 if kind == torch.bfloat16 else 2e-5) * reference.double().norm()
+    assert "NormPool" in parts.bn1.train()(maps).grad_fn.name()

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
-
 from dgfreq.errors import UserError, suggest
 from dgfreq.networks import cifar, small
 from dgfreq.networks.backbone import Backbone, GlobalPool
+from dgfreq.networks.stem import streamline
 
 OWN_BACKBONES: dict[str, Callable[[int], Backbone]] = {
     "convnet": small.convnet,
@@ -83,9 +82,7 @@ def _timm_backbone(name: str, weights: str | None, input_shape: Sequence[int]) -
         raise UserError(f"timm's {name!r} does not expose its stages. Choose another backbone.")
     if not isinstance(body, timm.models.ResNet):
         return Backbone(body, stages)
-    if isinstance(body.act1, nn.ReLU) and isinstance(body.maxpool, nn.MaxPool2d):
-        # The two commute, and ReLU after pooling has a quarter of the work.
-        body.act1, body.maxpool = body.maxpool, body.act1  # type: ignore[assignment]
+    streamline(body)
     body.global_pool = GlobalPool()  # type: ignore[assignment]
     return Backbone(body, stages, stem=("conv1", "maxpool"))
 

@@ -12,7 +12,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from dgfreq.networks.backbone import Backbone
 from dgfreq.networks.network import Featurizer
+from dgfreq.networks.stem import PooledBatchNorm2d
 from dgfreq.networks.winograd import WinogradConv2d
+
+_CONVOLUTIONS = nn.Conv2d, WinogradConv2d
+_NORMS = nn.BatchNorm2d, PooledBatchNorm2d
 
 
 def _candidates(parent: nn.Module) -> Iterator[tuple[str, str]]:
@@ -30,10 +34,10 @@ def _fold(backbone: Backbone, bf16: bool) -> Backbone:
     for parent in list(folded.modules()):
         for first, second in list(_candidates(parent)):
             conv: Any = getattr(parent, first, None)
-            norm = getattr(parent, second, None)
-            if type(conv) in (nn.Conv2d, WinogradConv2d) and type(norm) is nn.BatchNorm2d:
+            norm: Any = getattr(parent, second, None)
+            if type(conv) in _CONVOLUTIONS and type(norm) in _NORMS:
                 setattr(parent, first, fuse_conv_bn_eval(conv, norm))
-                setattr(parent, second, nn.Identity())
+                setattr(parent, second, getattr(norm, "pool", nn.Identity()))
     for module in folded.modules():
         if bf16 and isinstance(module, nn.Conv2d):
             module.to(torch.bfloat16)  # Once, instead of in every batch.
