@@ -16,8 +16,8 @@ _WINDOW = 3, 2, 1  # Size, stride and padding.
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """A few images of each at a time, so that they stay in the cache."""
-    images = max(1, _CHUNK_VALUES // tensors[0][0].numel())
+    """A few images of each at a time: few enough for the cache, but one for every thread."""
+    images = max(torch.get_num_threads(), _CHUNK_VALUES // tensors[0][0].numel())
     return zip(*(tensor.split(images) for tensor in tensors), strict=True)
 
 
