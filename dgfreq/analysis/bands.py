@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from dgfreq.analysis.features import feature_reader
 from dgfreq.analysis.histograms import hog
-from dgfreq.analysis.inputs import Images, as_labels, batches, default_radii, inferring, predict
+from dgfreq.analysis.inputs import Images, as_labels, batches, default_radii, inferring
 from dgfreq.analysis.kde import interclass_variance
-from dgfreq.training.evaluation import band_views
+from dgfreq.training.evaluation import band_hits, band_views
 
 
 def _views(images: Images, radii: Sequence[float] | None) -> tuple[Sequence[float], pd.DataFrame]:
@@ -31,11 +31,9 @@ def band_accuracy(
 ) -> pd.DataFrame:
     """Accuracy on filtered images: band ("low" or "high"), radius, accuracy (0 to 1)."""
     labels, (radii, table) = as_labels(labels, images), _views(images, radii)
-    correct = [0] * len(table)
+    pairs = ((x, labels[index].to(x.device)) for index, x in batches(images, model, batch_size))
     with inferring(model):
-        for index, batch in batches(images, model, batch_size):
-            for number, view in enumerate(band_views(batch, radii, range_mode)):
-                correct[number] += int((predict(model, view) == labels[index]).sum())
+        correct = band_hits(model, pairs, radii, range_mode)
     table["accuracy"] = [hits / len(images) for hits in correct]
     table.attrs["range_mode"] = range_mode
     return table

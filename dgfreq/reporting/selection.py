@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dgfreq.records import best_evaluation
 from dgfreq.reporting.grouping import Entry, Group, Trial
 from dgfreq.reporting.runs import Run
 
@@ -42,8 +43,7 @@ def source_validation(run: Run) -> np.ndarray:
 
 def _best(run: Run, scores: np.ndarray) -> Choice | None:
     ranked = np.where(scores == scores, scores, -1)
-    later = run.head.protocol == "paper"
-    at = len(ranked) - 1 - int(ranked[::-1].argmax()) if later else int(ranked.argmax())
+    at = best_evaluation(ranked.tolist(), run.head.protocol)
     return Choice(run, at, scores[at]) if ranked[at] >= 0 else None
 
 

@@ -1,6 +1,6 @@
 """Accuracy of a model on held-out images."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,20 @@ def band_views(images: Tensor, radii: Sequence[float], mode: str = "minmax") -> 
         low = low_pass(images, radius)
         yield to_range(low, mode)
         yield to_range(images - low, mode)
+
+
+def band_hits(
+    model: Model,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    radii: Sequence[float],
+    mode: str = "minmax",
+) -> list[int]:
+    """How many of each of `band_views` the model gets right."""
+    hits: list[Any] = [0] * (2 * len(radii))
+    for images, labels in batches:
+        for number, view in enumerate(band_views(images, radii, mode)):
+            hits[number] += (model(view).argmax(1) == labels).sum()
+    return list(map(int, hits))
 
 
 class Score(NamedTuple):
@@ -93,11 +107,8 @@ class Evaluator:
     def bands(self, data: Data, rows: np.ndarray, radii: Sequence[float]) -> dict[str, float]:
         """Accuracy on the filtered images, with keys such as "low_4"."""
         names = [f"{band}_{radius:g}" for radius in radii for band in ("low", "high")]
-        correct = torch.zeros(len(names), dtype=torch.long, device=self.device)
-        for images, labels in self.batches(data, rows):
-            for number, view in enumerate(band_views(images, radii)):
-                correct[number] += (self.model(view).argmax(1) == labels).sum()
-        return {name: hits / len(rows) for name, hits in zip(names, correct.tolist(), strict=True)}
+        correct = band_hits(self.model, self.batches(data, rows), radii)
+        return {name: hits / len(rows) for name, hits in zip(names, correct, strict=True)}
 
     def corruptions(self, data: Data) -> dict[str, Any]:
         """Accuracy on each CIFAR-C set, and their mean error in percent."""

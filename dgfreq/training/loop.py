@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from dgfreq.errors import Diverged, Interrupted
 from dgfreq.files import write_bytes, write_json
-from dgfreq.records import Progress, RunFolder
+from dgfreq.records import Progress, RunFolder, best_evaluation
 from dgfreq.spec import Site
 from dgfreq.training import checkpoints
 from dgfreq.training.experiment import Experiment
@@ -175,7 +175,7 @@ class Trainer:
         """Write what follows from the evaluation that has just ended. Safe to repeat."""
         state, spec, step = self.state, self.experiment.spec, self.state["step"] - 1
         names = ["last"] * state["finished"] + [f"step{step}"] * spec.save_model_every_checkpoint
-        if state["records"] and selected(state["records"]) is state["records"][-1]:
+        if state["records"] and _last_is_selected(state["records"]):
             names.append("selected")
         if names and not spec.skip_model_save:
             contents = checkpoints.model_contents(spec.algorithm, self.algorithm, step)
@@ -187,12 +187,11 @@ class Trainer:
         self._tick()
 
 
-def selected(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """The record with the best validation: on a tie, DomainBed's first or the paper's last."""
+def _last_is_selected(records: list[dict[str, Any]]) -> bool:
     if records[-1]["single_source"]:
-        return records[-1]
-    order = records[::-1] if records[-1]["protocol"] == "paper" else records
-    return max(order, key=lambda record: record["val_acc"])
+        return True
+    scores = [record["val_acc"] for record in records]
+    return best_evaluation(scores, records[-1]["protocol"]) == len(records) - 1
 
 
 def _peak_memory(device: torch.device) -> float:
