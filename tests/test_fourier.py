@@ -1,5 +1,6 @@
 import os
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -184,3 +185,20 @@ def test_mix_amplitude_agrees_with_facts_function(photos, monkeypatch, size):
         images = torch.from_numpy(pair).permute(0, 3, 1, 2) / 255
         ours = fourier.mix_amplitude(images, images.flip(0), share).clamp(0, 1).permute(0, 2, 3, 1)
         assert np.abs(255 * ours.numpy() - np.stack(theirs(*pair, 1.0))).max() < 1.01
+
+
+def test_recombine_agrees_with_the_hars_script(photos, monkeypatch):
+    if not (checkout := os.environ.get("FREQBIAS_PATH")):
+        pytest.skip("needs a checkout of zhiyugege/FreqBias in FREQBIAS_PATH")
+    # With two classes of one image each, each is the other's donor.
+    pair, saved = photos[:2, 96:128, 96:128], []
+    loads = iter([pair, np.arange(2)])
+    monkeypatch.setattr(np, "load", lambda _: next(loads))
+    monkeypatch.setattr(np, "save", lambda _, array: saved.append(array))
+    monkeypatch.setitem(sys.modules, "cv2", np)  # Only its unused DCT needs OpenCV.
+    lacking = {"ifftshift": lambda spectrum: np.fft.ifft2(np.fft.ifftshift(spectrum))}
+    runpy.run_path(f"{checkout}/tools/generate_freq_dataset.py", lacking)
+    images = torch.from_numpy(pair).permute(0, 3, 1, 2) / 255
+    # Its mask leaves out the cells at exactly 12.
+    ours = fourier.recombine(images.flip(0), images, 11.99).permute(0, 2, 3, 1)
+    assert np.abs(255 * ours.numpy() - saved[0]).max() < 1.01
