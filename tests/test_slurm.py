@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections import Counter
 
 import pytest
@@ -110,6 +111,7 @@ def test_every_disturbance_ends_as_the_undisturbed_run(tmp_path, gate):
 
     def hurry(job):  # A requeued job would wait before it may start again.
         wait_for(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == ["PENDING"])
+        time.sleep(1.1)  # slurmd refuses a start in the same second as the job's last end.
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     cli("sweep", *flags, cut)
