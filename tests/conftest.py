@@ -30,6 +30,12 @@ def environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that a test draws the same numbers whatever ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def unpack(tmp_path_factory):
     """The folder into which a sample archive is unpacked. Tests must not change it."""

@@ -44,7 +44,9 @@ def test_sizes_and_folding(backbone, counts, width, shallow, deep):
         with evaluating(model):
             folded = model(images)
         assert model.training
-        assert_close(folded, model.eval()(images), atol=1e-3, rtol=1e-3)
+        # Relative to the whole, since an untrained DenseNet's logits run to tens of thousands.
+        plain = model.eval()(images)
+        assert (folded - plain).norm() < 1e-5 * plain.norm()
 
 
 @pytest.mark.parametrize("chunk", [2**20, 2**10])
