@@ -32,6 +32,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(by_case.values()))}."
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def listing(items: Sequence[object], limit: int = 20) -> str:
     """Indented lines for the first `limit` items, and a count of the rest."""
     lines = [f"\n  {item}" for item in items[:limit]]

@@ -14,7 +14,7 @@ from dgfreq.analysis.derived import change_rates, with_peaks
 from dgfreq.analysis.jobs import DataState, Job
 from dgfreq.analysis.output import write_outputs
 from dgfreq.analysis.subjects import Source, Subject, find_models
-from dgfreq.errors import UserError, suggest
+from dgfreq.errors import UserError, counted, suggest
 from dgfreq.files import digest, make_writable_folder
 from dgfreq.records import RunFolder
 from dgfreq.spec import RunSpec, Site
@@ -74,7 +74,7 @@ def _announce(todo: Sequence[Job], images: dict[int, int]) -> None:
         * job.subject.seconds_per_image
         for job in todo
     )
-    text = f"{len(todo)} results to compute."
+    text = f"{counted(len(todo), 'result')} to compute."
     if seconds > 60:
         text += (
             f" That is about {datetime.timedelta(minutes=round(seconds / 60))} in turn, at the "

@@ -12,7 +12,7 @@ import numpy as np
 from dgfreq.datasets.base import Data
 from dgfreq.datasets.decode import DECODE_THREADS, Decoded, decode, stored_side
 from dgfreq.datasets.stores import ArrayImages, ImageStore, RaggedImages, StreamedImages
-from dgfreq.errors import DatasetError, listing
+from dgfreq.errors import DatasetError, counted, listing
 from dgfreq.files import atomic, cache_folder, digest, lock_on, make_writable_folder
 
 # Part of every key. Raise it when decoding or a generated dataset changes.
@@ -117,7 +117,7 @@ def _decode_all(name: str, paths: Sequence[str], side: int, file: BinaryIO) -> I
                 bar.update(len(block))
     if problems:
         raise DatasetError(
-            f"{len(problems)} images of {name} cannot be read. Replace or remove them:"
+            f"{counted(len(problems), 'image')} of {name} cannot be read. Replace or remove:"
             + listing(problems, limit=1000)
         )
     return {"shapes": np.array(shapes), "content": content.hexdigest(), "downscaled": downscaled}

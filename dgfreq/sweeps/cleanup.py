@@ -5,6 +5,7 @@ import shutil
 import time
 from pathlib import Path
 
+from dgfreq.errors import counted
 from dgfreq.files import is_locked, lock_on
 from dgfreq.records import RunFolder
 from dgfreq.sweeps import queue
@@ -37,7 +38,8 @@ def cancel(root: Path) -> str:
         if time.monotonic() > deadline:
             return f"Cancelled, but some jobs are still ending after {_PATIENCE} s."
         time.sleep(0.5)
-    return f"Cancelled {len(jobs)} jobs and {len(launches)} local launches. Launch again to resume."
+    stopped = f"{counted(len(jobs), 'job')} and {counted(len(launches), 'local launcher')}"
+    return f"Cancelled {stopped}. Launch again to resume."
 
 
 def delete_incomplete(root: Path, ask: bool) -> str:
@@ -50,7 +52,7 @@ def delete_incomplete(root: Path, ask: bool) -> str:
         return [root / name for name in state.having("stopped", "failed") if (root / name).exists()]
 
     folders, deleted = set(incomplete()), 0
-    if folders and confirm(f"Delete {len(folders)} runs that could be resumed?", skip=not ask):
+    if folders and confirm(f"Delete {counted(len(folders), 'resumable run')}?", skip=not ask):
         with lock_on(state_folder(root)):
             for folder in folders.intersection(incomplete()):
                 with contextlib.suppress(TimeoutError), lock_on(folder, timeout=0):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from dgfreq.errors import Interrupted, UserError
+from dgfreq.errors import Interrupted, UserError, counted
 from dgfreq.files import lock_on, make_writable_folder, read_json
 from dgfreq.records import Progress, RunFolder
 from dgfreq.signals import StopFlag
@@ -50,7 +50,7 @@ def dispatch(work: Work, root: Path, launcher: Launcher, wait: bool = False) -> 
             _run_here(work, submission)
     state = survey(root, work.payloads)
     if (local or wait) and (busy := state.having("running", "queued")):
-        print(f"Waiting for {len(busy)} tasks that are running or queued.", flush=True)
+        print(f"Waiting for {counted(len(busy), 'running or queued task')}.", flush=True)
         while (state := survey(root, work.payloads)).having("running", "queued", "unknown"):
             time.sleep(1 if local else 5)
     return state

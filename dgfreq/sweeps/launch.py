@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from dgfreq.errors import UserError
+from dgfreq.errors import UserError, counted
 from dgfreq.files import lock_on, make_writable_folder
 from dgfreq.records import RunFolder
 from dgfreq.spec import RunSpec, Site
@@ -84,7 +84,7 @@ def launch(
         if missing and not local:
             print(f"\n{slurm.batch_script(root, missing, launcher)}")
         return None
-    if missing and not confirm(f"Launch {len(missing)} runs?", skip=not ask):
+    if missing and not confirm(f"Launch {counted(len(missing), 'run')}?", skip=not ask):
         return None
     _remember(root, runs, checked.fingerprints)
     work.memory = checked.memory

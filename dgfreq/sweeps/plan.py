@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dgfreq.errors import UserError
+from dgfreq.errors import UserError, counted
 from dgfreq.hparams import seed_hash
 from dgfreq.registry import ALGORITHMS, DATASETS
 from dgfreq.spec import RunSpec, Site, canonical
@@ -119,7 +119,7 @@ def plan(sweep: Sweep, site: Site) -> dict[str, RunSpec]:
 def describe(runs: Sequence[RunSpec]) -> str:
     datasets = ", ".join(dict.fromkeys(run.dataset for run in runs))
     algorithms = ", ".join(dict.fromkeys(run.algorithm for run in runs))
-    text = f"Plan: {len(runs)} runs of {algorithms} on {datasets}."
+    text = f"Plan: {counted(len(runs), 'run')} of {algorithms} on {datasets}."
     if pairs := sum(len(run.test_envs) > 1 for run in runs):
         text += (
             f"\n{len(runs) - pairs} hold out one domain. The other {pairs} serve only "
