@@ -33,6 +33,7 @@ def main() -> int:
         parser.add_argument(f"--{name}", type=lambda p: Path(p).expanduser().resolve(), help=text)
     parser.add_argument("--device", default="auto", help="cpu or cuda")
     parser.add_argument("--full", action="store_true", help="runs of full length, for a GPU")
+    parser.add_argument("--steps", type=int, default=5001, help="of whole runs under --full")
     args = parser.parse_args()
     paths = {name: getattr(args, name) for name in _PATHS}
     for name, path in paths.items():
@@ -51,7 +52,8 @@ def main() -> int:
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DGFREQ_CACHE"] = f"{scratch}/cache"
-        setting = Setting(**paths, device=device, full=args.full, scratch=Path(scratch))
+        length = {"full": args.full, "steps": args.steps}
+        setting = Setting(**paths, **length, device=device, scratch=Path(scratch))
         for group in args.groups:
             for case in importlib.import_module(f"benchmarks.{group}").cases(setting):
                 try:

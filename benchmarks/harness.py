@@ -38,6 +38,7 @@ class Setting:
     heatmap: Path | None
     device: str
     full: bool
+    steps: int
     scratch: Path
 
     def new_folder(self) -> Path:

@@ -47,7 +47,7 @@ def _whole_runs(setting: Setting) -> Iterator[Case]:
     ):
         flags = ["--dataset", "PACS", "--hparams", json.dumps(hparams | {"batch_size": batch})]
         if setting.full:
-            flags += ["--data_dir", str(setting.data_dir)]
+            flags += ["--data_dir", str(setting.data_dir), "--steps", str(setting.steps)]
         else:
             # The least data on which DomainBed does not hang, for want of a whole batch, and steps
             # in proportion. The first and the last step evaluate.
@@ -79,7 +79,7 @@ def _noise_as_mnist(setting: Setting, count: int) -> Path:
 
 
 def _sweep(setting: Setting) -> Case:
-    count, steps, batch = (70000, 5001, 64) if setting.full else (300, 10, 8)
+    count, steps, batch = (70000, setting.steps, 64) if setting.full else (300, 10, 8)
     flags = ["--datasets", "ColoredMNIST", "--algorithms", "ERM", "--single_test_envs"]
     flags += ["--n_hparams", "1", "--n_trials", "8", "--steps", str(steps)]
     flags += ["--hparams", json.dumps({"batch_size": batch}), "--skip_confirmation"]
