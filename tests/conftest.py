@@ -14,8 +14,25 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 # CI has the real data and SLURM, so there a test that lacks them fails instead of skipping.
 REQUIRED = os.environ.get("DGFREQ_TEST_REQUIRE", "").split(",")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="run the tests that need a GPU, alone")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --cuda")
+    if not config.getoption("cuda"):
+        # The others expect exact repeats, and fork after training in their own process.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("cuda")
+    items[:] = [item for item in items if bool(item.get_closest_marker("cuda")) == wanted]
 
 
 def lacking(what, reason):

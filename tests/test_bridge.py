@@ -8,7 +8,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from conftest import PLUGIN, assert_same_run, cli, records
+from conftest import DEVICES, PLUGIN, assert_same_run, cli, records
 from PIL import Image
 from torch.testing import assert_close
 
@@ -111,8 +111,9 @@ def test_losses_follow_domainbeds_step_for_step(domainbed, cifar, name, backbone
         assert own.get("penalty", 0) == pytest.approx(other.get("penalty", 0), rel=1e-2)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", STEPPING)
-def test_theirs_trains_resumes_exactly_and_reloads(domainbed, call, tmp_path, monkeypatch, name):
+def test_theirs_trains_resumes_and_reloads(domainbed, call, tmp_path, monkeypatch, name, device):
     name = f"DomainBed.{name}"
     # So that each switch of optimiser or phase falls before or at the resume.
     declared = Settings.of(RunSpec("MiniDigits", name, (0,), "domainbed"), Site()).hparams
@@ -123,6 +124,7 @@ def test_theirs_trains_resumes_exactly_and_reloads(domainbed, call, tmp_path, mo
         name,
         *"--steps 6 --checkpoint_freq 4 --hparams".split(),
         hparams | {"batch_size": 8, "image_size": 16},
+        *("--device", device),
     )
     call(*flags, "--output_dir", tmp_path / "whole")
     step, stop = Experiment.step, [False]
@@ -131,7 +133,9 @@ def test_theirs_trains_resumes_exactly_and_reloads(domainbed, call, tmp_path, mo
         patch.setattr(StopFlag, "__bool__", lambda _: stop[0])
         call(*flags, "--output_dir", tmp_path / "cut", status=130)
     call(*flags, "--output_dir", tmp_path / "cut")
-    assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    if device == "cpu":
+        assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    assert [record["step"] for record in records(tmp_path / "cut")] == [0, 4, 5]
     assert records(tmp_path / "cut")[0]["backbone"] == "convnet"
     assert dgfreq.load(tmp_path / "cut")(torch.rand(8, 3, 16, 16)).shape == (8, 10)
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import assert_same_run, records
+from conftest import DEVICES, assert_same_run, records
 
 import dgfreq
 from dgfreq.augment.pipeline import prepare
@@ -24,12 +24,6 @@ CASES = [(name, SHORT.get(name, {})) for name in OWN] + [
     ("CDES", {"cdes_fit_steps": 20, "cdes_variant": "scr"}),
     ("APR", {"apr_variant": "sp"}),
     ("ERM", {"swad": True}),
-]
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    ),
 ]
 
 

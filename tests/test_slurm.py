@@ -138,7 +138,7 @@ def test_every_disturbance_ends_as_the_undisturbed_run(tmp_path, gate):
     (gate / "closed").unlink()
     drain()
     assert_same_run(*run_folders(whole), *run_folders(cut))
-    assert len((gate / "starts").read_text().split()) == 2
+    assert len((gate / "starts").read_text().splitlines()) == 2
 
 
 def test_a_real_time_limit_and_the_requeue_cap(tmp_path, gate):

@@ -20,7 +20,7 @@ GATED = ("launch", *TINY, "--algorithms", "Gated", "--n_trials", 1)
 
 
 def starts(gate):
-    return len((gate / "starts").read_text().split())
+    return len((gate / "starts").read_text().splitlines())
 
 
 def test_the_plan_shows_both_counts():
