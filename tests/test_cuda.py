@@ -1,5 +1,6 @@
-"""What a GPU computes, against the CPU. Run with `--cuda`."""
+"""What a GPU computes, against the CPU and against plain steps. Run with `--cuda`."""
 
+import copy
 import signal
 import subprocess
 
@@ -16,13 +17,17 @@ from dgfreq.analysis.catalogue import DIAGNOSTICS
 from dgfreq.augment import apr_ops
 from dgfreq.augment.pipeline import AUGMENTATIONS, prepare
 from dgfreq.datasets.stores import ArrayImages
+from dgfreq.networks import OWN_BACKBONES
+from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.measure import measure
+from dgfreq.training.resident import ResidentImages, nearest_store
 from dgfreq.training.settings import Settings
 
 pytestmark = pytest.mark.cuda
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+REPLAYED = [name for name in OWN if vars(ALGORITHMS.get(name)).get("REPLAYABLE")]
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +48,22 @@ def experiment(folder, algorithm, precision="fp32", device=GPU, **hparams):
     return Experiment(settings, settings.dataset.load(), device, precision)
 
 
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
 @pytest.mark.parametrize("size", [64, 224, 227])
 @pytest.mark.parametrize("recipe", AUGMENTATIONS)
 def test_augmentation_is_the_cpus(photos, recipe, size):
     store, rows = ArrayImages(photos), np.array([7, 0, 3, 3, 5, 1])
-    expected, found = (
-        prepare(*store.fetch(rows), size, device, AUGMENTATIONS[recipe], np.random.default_rng(1))
-        for device in (CPU, GPU)
+    resident = nearest_store(store, GPU)
+    assert isinstance(resident, ResidentImages)
+    expected, *found = (
+        prepare(*own.fetch(rows), size, device, AUGMENTATIONS[recipe], np.random.default_rng(1))
+        for own, device in ((store, CPU), (store, GPU), (resident, GPU))
     )
-    assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
+    for images in found:
+        assert_close(images.cpu(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +81,31 @@ def test_augmentation_is_the_cpus(photos, recipe, size):
 def test_transforms_are_the_cpus(photos, function):
     images = torch.from_numpy(photos[:, :, :224]).permute(0, 3, 1, 2) / 255
     assert_close(function(images.to(GPU)).cpu(), function(images), atol=1 / 255, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "hparams"),
+    [(name, "fp32", {"resnet_dropout": 0.1}) for name in REPLAYED]
+    + [("PhaMa", "bf16", {"backbone": b}) for b in (*OWN_BACKBONES, "resnet18", "resnet50")],
+    ids=str,
+)
+def test_replayed_steps_are_plain_steps(pacs, name, precision, hparams):
+    """Each step starts from the same state, across epochs of the ramp and drops of the rate."""
+    hparams = hparams | {"epochs": 3, "lr_drops": [0.5]}
+    replayed, plain = (experiment(pacs, name, precision, **hparams) for _ in range(2))
+    plain.updater, tolerance = plain.algorithm, 1e-4 if precision == "fp32" else 0.05
+    logged = []
+    for step in range(replayed.schedule.steps):
+        plain.algorithm.load_training_state(copy.deepcopy(replayed.algorithm.training_state()))
+        before = flat(plain.algorithm.parameters())
+        logged.append([run.step(step) for run in (replayed, plain)])
+        ours, theirs = (flat(run.algorithm.parameters()) - before for run in (replayed, plain))
+        assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6, step
+        assert_close(*(list(run.algorithm.buffers()) for run in (replayed, plain)))
+        if step % 5 == 0:
+            assert "val_acc" in measure(replayed, False, last=False)
+    assert_close(*zip(*logged, strict=True))
+    assert replayed.updater.graph is not None
 
 
 def test_a_step_and_an_evaluation_are_the_cpus(pacs):

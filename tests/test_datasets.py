@@ -12,6 +12,7 @@ from conftest import cli, command, records
 from PIL import Image
 
 from dgfreq import datasets as D
+from dgfreq.augment.pipeline import AUGMENTATIONS, prepare
 from dgfreq.datasets import constructions, minidigits, split_lists
 from dgfreq.datasets.corruptions import CORRUPTIONS
 from dgfreq.datasets.decode import decode
@@ -19,6 +20,7 @@ from dgfreq.datasets.stores import RaggedImages, StreamedImages
 from dgfreq.errors import DatasetError
 from dgfreq.fourier import high_pass, low_pass, spectral_density, to_range
 from dgfreq.training.evaluation import Evaluator
+from dgfreq.training.resident import ResidentImages
 
 
 @pytest.fixture
@@ -376,3 +378,17 @@ def test_filtered_cifar_has_disjoint_images_in_their_bands(cifar_dir):
     expected = to_range(low_pass(source, 10) - low_pass(source, 5))
     torch.testing.assert_close(images(made, made.domains[1]), expected, atol=0.51 / 255, rtol=0)
     assert np.array_equal(made.labels[made.domains[1]], clean.labels[rows[1]])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_resident_pixels_give_the_same_batches(photos, seed):
+    rng, cpu = np.random.default_rng(seed), torch.device("cpu")
+    images = [photo[: rng.integers(1, 90), : rng.integers(1, 90)] for photo in photos]
+    flat = np.concatenate([image.ravel() for image in images])
+    store = RaggedImages(flat, np.array([image.shape for image in images]))
+    rows, recipe = rng.permutation(8)[: 8 - seed], AUGMENTATIONS["domainbed"]
+    found = (
+        prepare(*own.fetch(rows), 32, cpu, recipe, np.random.default_rng(seed))
+        for own in (store, ResidentImages(store, cpu))
+    )
+    assert torch.equal(*found)

@@ -15,6 +15,7 @@ class AmplitudeMix(ERM):
     Partners come from the same batch, where FACT's code loads further images.
     """
 
+    REPLAYABLE = True
     HPARAMS = ERM.HPARAMS | {
         "mix_eta": Uniform(
             *(0.1, 1.0),

@@ -1,6 +1,6 @@
 """DomainBed's algorithm contract, with the parts that all our methods share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,6 +33,9 @@ class Algorithm(nn.Module):
     BF16: ClassVar[bool] = True
     # Set if a prediction depends on the rest of its batch. Evaluation then shuffles.
     EVAL_BATCH: ClassVar[int | None] = None
+    # Set if `losses` runs the same kernels with the same constants until `replay_key` changes, so
+    # that a GPU can replay them without Python. Subclasses do not inherit it.
+    REPLAYABLE: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -67,6 +70,10 @@ class Algorithm(nn.Module):
     def check_length(self, steps: int) -> None:
         """Called before training. Raise a UserError if the method needs a longer run."""
 
+    def replay_key(self) -> Hashable:
+        """For a `REPLAYABLE` method, the Python values in `losses` that change during a run."""
+        return None
+
     def after_step(self) -> None:
         """Called once the optimiser has stepped and `steps` has been counted."""
 
@@ -74,11 +81,14 @@ class Algorithm(nn.Module):
         """One step on an (images, labels) pair per source domain. Returns values to log."""
         losses = self.domain_losses(minibatches)
         losses["loss"].backward()
+        self.finish_update()
+        return {k: v.item() if self.synchronise else v.detach() for k, v in losses.items()}
+
+    def finish_update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
         self.after_step()
-        return {k: v.item() if self.synchronise else v.detach() for k, v in losses.items()}
 
     def predict(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -122,8 +132,9 @@ class Algorithm(nn.Module):
         return self._rng
 
     def reseed(self, seed: int) -> None:
-        self._seed, self._rng = seed, None
-        self.host_rng = np.random.default_rng(seed)
+        self._seed, self.host_rng = seed, np.random.default_rng(seed)
+        if self._rng is not None:
+            self._rng.manual_seed(seed)  # In place, since a CUDA graph may hold it.
 
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self.rng, device=self.rng.device)

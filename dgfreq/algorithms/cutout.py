@@ -12,6 +12,7 @@ from dgfreq.registry import ALGORITHMS
 class Cutout(ERM):
     """Blank one square of each image (DeVries and Taylor, 2017)."""
 
+    REPLAYABLE = True
     HPARAMS = ERM.HPARAMS | {
         "cutout_side": Uniform(
             *(0.1, 0.6),

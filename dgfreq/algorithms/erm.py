@@ -9,5 +9,7 @@ from dgfreq.registry import ALGORITHMS
 class ERM(Algorithm):
     """Empirical risk minimisation: cross-entropy on the augmented batch."""
 
+    REPLAYABLE = True
+
     def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {"loss": F.cross_entropy(self.predict(images), labels)}

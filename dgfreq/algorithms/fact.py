@@ -20,6 +20,7 @@ class FACT(MeanTeacher):
     Partners come from the same batch, so an epoch sees half as many images as in FACT's code.
     """
 
+    REPLAYABLE = True
     HPARAMS = MeanTeacher.HPARAMS | {
         "fact_weight": LogUniform(-0.5, 1.5, default=2.0, doc="Weight of the consistency loss."),
         "fact_temperature": Fixed(default=10.0, positive=True, doc="Softens both predictions."),

@@ -17,6 +17,7 @@ class HARS(ERM):
     At `hars_prob` 1 the model learns to ignore low frequencies, so clean accuracy is poor.
     """
 
+    REPLAYABLE = True
     HPARAMS = ERM.HPARAMS | {
         "hars_prob": Uniform(0.1, 1, default=1.0, limits=UNIT, doc="Share of images recombined."),
         "hars_cutoff": Fixed(

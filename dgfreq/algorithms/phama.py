@@ -20,6 +20,7 @@ class PhaMa(MeanTeacher):
     teacher's momentum up as FACT does, and take the head's width and normalisation from CUT.
     """
 
+    REPLAYABLE = True
     HPARAMS = MeanTeacher.HPARAMS | {
         "phama_beta": LogUniform(
             *(-1.5, 0),

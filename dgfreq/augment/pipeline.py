@@ -42,7 +42,7 @@ AUGMENTATIONS = {
 
 
 def prepare(
-    pixels: np.ndarray,
+    pixels: np.ndarray | Tensor,
     sizes: np.ndarray,
     size: int,
     device: torch.device,

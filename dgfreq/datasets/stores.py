@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,8 +12,11 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 
 class ImageStore(Protocol):
-    def fetch(self, rows: np.ndarray) -> Batch:
-        """uint8 (B, H, W, C) slots with an image in each top left corner, and (B, 2) sizes."""
+    def fetch(self, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+        """uint8 (B, H, W, C) slots with an image in each top left corner, and (B, 2) sizes.
+
+        The slots are an array, or a tensor if the trainer has moved the store to a GPU.
+        """
 
 
 def _slots(images: Sequence[np.ndarray]) -> Batch:

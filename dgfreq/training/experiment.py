@@ -1,5 +1,6 @@
 """A run's data, model and schedule, checked and ready to train."""
 
+import dataclasses
 import json
 import random
 from typing import Any
@@ -16,6 +17,8 @@ from dgfreq.files import code_version
 from dgfreq.networks import weights_name
 from dgfreq.networks.network import set_precision
 from dgfreq.records import FORMAT_VERSION
+from dgfreq.training.replay import Replay, replayable
+from dgfreq.training.resident import nearest_store
 from dgfreq.training.schedule import Schedule
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import make_splits
@@ -25,7 +28,8 @@ class Experiment:
     def __init__(
         self, settings: Settings, data: Data, device: torch.device, precision: str
     ) -> None:
-        self.settings, self.data, self.device, self.precision = settings, data, device, precision
+        self.settings, self.device, self.precision = settings, device, precision
+        self.data = dataclasses.replace(data, images=nearest_store(data.images, device))
         self.spec, self.hparams = settings.spec, settings.hparams
         self.splits = make_splits(self.spec, settings.dataset, data)
         self.schedule = Schedule(settings, self.splits, data.labels)
@@ -39,6 +43,8 @@ class Experiment:
         self.algorithm.steps_per_epoch = self.schedule.steps_per_epoch
         self.algorithm.synchronise = False
         set_precision(self.algorithm.to(device).train(), precision)
+        replays = device.type == "cuda" and replayable(self.algorithm)
+        self.updater = Replay(self.algorithm) if replays else self.algorithm
 
     def _seed_globals(self, seed: int) -> None:
         random.seed(seed)
@@ -69,7 +75,7 @@ class Experiment:
     def step(self, step: int) -> dict[str, Any]:
         if self.hparams["lr_drops"]:
             self.algorithm.scale_lr(self.schedule.lr_factor(step))
-        return self.algorithm.update(self.minibatches(step))
+        return self.updater.update(self.minibatches(step))
 
     def description(self, data_dir: str | None, output_dir: str) -> dict[str, Any]:
         """The keys that all records of the run share. See docs/formats.md."""

@@ -21,7 +21,7 @@ from dgfreq.training.swad import Swad
 
 log = logging.getLogger("dgfreq")
 # Reading the logged values makes the host wait for the device, so it is done this rarely.
-_SETTLE_STEPS = 20
+_SETTLE_STEPS = 50
 _PROGRESS_SECONDS = 10
 
 
