@@ -52,8 +52,9 @@ def main() -> int:
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DGFREQ_CACHE"] = f"{scratch}/cache"
-        length = {"full": args.full, "steps": args.steps}
-        setting = Setting(**paths, **length, device=device, scratch=Path(scratch))
+        setting = Setting(
+            **paths, device=device, full=args.full, steps=args.steps, scratch=Path(scratch)
+        )
         for group in args.groups:
             for case in importlib.import_module(f"benchmarks.{group}").cases(setting):
                 try:

@@ -41,7 +41,7 @@ def _bare(setting: Setting, algorithm: str, backbone: str) -> Work:
     def work() -> None:
         for step in range(run.algorithm.steps, run.algorithm.steps + _steps(setting, backbone)):
             run.reseed(step)  # The same draws as in the loop, since some decide what code runs.
-            run.algorithm.update(batch)
+            run.updater.update(batch)
 
     return work
 
