@@ -1,5 +1,6 @@
 """A dataset larger than the cache, against DomainBed's loader and against our cached steps."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -20,14 +21,12 @@ from dgfreq.protocols.inputs import AUGMENTATIONS
 _BATCH, _BATCHES = 96, 4
 
 
-def _enlarged(setting: Setting, data: Path) -> Path:
-    """The same images as 500 x 375 JPEGs, the usual size of photographs from the web."""
+def _enlarged(setting: Setting, data: Path, size: tuple[int, int]) -> Path:
+    """The same images as larger JPEGs."""
     folder = setting.new_folder()
     for path in data.glob("PACS/*/*/*"):
         (copy := folder / path.relative_to(data)).parent.mkdir(parents=True, exist_ok=True)
-        Image.open(path).convert("RGB").resize((500, 375)).save(
-            copy.with_suffix(".jpg"), quality=90
-        )
+        Image.open(path).convert("RGB").resize(size).save(copy.with_suffix(".jpg"), quality=90)
     return folder
 
 
@@ -67,9 +66,12 @@ def _theirs(data: Path) -> Work:
     return lambda: [next(batches) for _ in range(_BATCHES)]
 
 
-def _steps(setting: Setting, data: Path, size: int, streamed: bool) -> Work:
-    if streamed:
-        _without_cache()
+def _steps(setting: Setting, data: Path, size: int, share: float) -> Work:
+    """With a cache that has room for this share of the dataset's pixels."""
+    if share < 1:
+        images = PACS(data, allow_partial=True).load().images
+        sizes = images.fetch(np.arange(len(images.checksums)))[1]
+        os.environ["DGFREQ_CACHE_GB"] = f"{share * 3 * sizes.prod(1).sum() / 2**30:f}"
     hparams = {"backbone": "convnet", "image_size": size, "epochs": 1000}
     return experiments.loop(setting, experiments.experiment(setting, "ERM", hparams, data), 20)
 
@@ -78,7 +80,11 @@ def cases(setting: Setting) -> Iterator[Case]:
     if not setting.data_dir:
         return
     small = pacs_subset(setting, 30)
-    for name, data in (("PACS", small), ("500 px photographs", _enlarged(setting, small))):
+    sets = {"PACS": small}
+    # The usual size of photographs from the web, and one that is stored smaller.
+    for width, height in ((500, 375), (1024, 768)):
+        sets[f"{width} px photographs"] = _enlarged(setting, small, (width, height))
+    for name, data in sets.items():
         if setting.domainbed:
             for what, augments in (("Streaming", False), ("Streaming and augmenting", True)):
                 sides = partial(_ours, data, augments), partial(_theirs, data)
@@ -89,8 +95,7 @@ def cases(setting: Setting) -> Iterator[Case]:
                     *sides,
                     3,
                 )
-        for size in (32, 64):
-            sides = (partial(_steps, setting, data, size, streamed) for streamed in (True, False))
-            yield Case(
-                f"Streamed ConvNet steps at {size} px on {name}", "cached steps", 0.8, *sides, 3
-            )
+        for size, share in itertools.product((32, 64), (0, 0.5)):
+            sides = (partial(_steps, setting, data, size, own) for own in (share, 1))
+            what = f"Streamed ConvNet steps at {size} px on {name}, room for {share:.0%}"
+            yield Case(what, "cached steps", 0.8, *sides, 3)

@@ -156,6 +156,11 @@ def test_the_cache_follows_the_files(pacs, clean, call, tmp_path):
     assert "started on other data" in call(*flags, status=1)
 
 
+def test_a_photograph_of_the_usual_size_keeps_every_pixel(photos, tmp_path):
+    Image.fromarray(photos[0]).resize((640, 480)).save(path := tmp_path / "web.jpg")
+    assert np.array_equal(decode(path, 336).pixels, np.asarray(Image.open(path)))
+
+
 def test_jobs_that_start_together_share_one_cache_and_write_no_data(pacs, tmp_path):
     before, env = (
         set(pacs.parent.rglob("*")),

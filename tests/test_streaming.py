@@ -20,7 +20,7 @@ def folder(unpack, tmp_path_factory):
         (copy := root.joinpath(*path.parts[-3:])).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
         if number % 5 == 0:
-            Image.open(path).resize((500, 400)).save(copy)
+            Image.open(path).resize((640, 512)).save(copy)
     copy.write_bytes(copy.read_bytes()[:-3000])
     return root
 
@@ -47,6 +47,14 @@ def test_every_image_is_the_cached_one(folder, monkeypatch, room, kinds):
     for part in (rows, rows[:1], rows[5:9]):
         for ours, expected in zip(pixels(streamed, part), pixels(cached, part), strict=True):
             np.testing.assert_array_equal(ours, expected)
+
+
+def test_the_room_holds_the_slowest_images_first_and_then_others(folder, monkeypatch):
+    monkeypatch.setenv("DGFREQ_CACHE_GB", "13MB")
+    images = Folder(folder, allow_partial=True).load().images
+    decoded, large = images.kept == Kept.AS_PIXELS, images.shapes[:, 0] > 227
+    assert decoded[large].all()
+    assert 10 < decoded[~large].sum() < (~large).sum()
 
 
 def test_a_run_decodes_ahead_and_equals_the_cached_run(call, folder, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from dgfreq.errors import DatasetError, UserError, counted, listing
 from dgfreq.files import atomic, cache_folder, digest, lock_on, make_writable_folder
 
 # Part of every key. Raise it when decoding or a generated dataset changes.
-_VERSION = 4
+_VERSION = 5
 _BLOCK = 32
 # The share of truncated files above which a benchmark is a damaged copy.
 _MOST_TRUNCATED = 0.01
@@ -113,10 +113,14 @@ def _room() -> float:
     return min(size_limit(), 0.8 * shutil.disk_usage(cache_folder()).free)
 
 
-def _fits(paths: Sequence[str], side: int) -> bool:
+def _packer(paths: Sequence[str], side: int, file: BinaryIO) -> Packer | None:
+    """None if, judging by a sample, the pixels of all images fit into the cache."""
     sample = _try_decode(paths[:: max(1, len(paths) // _BLOCK)], side)
-    size = sum(d.pixels.size for d in sample if isinstance(d, Decoded)) * len(paths) / len(sample)
-    return size <= _room()
+    decoded, scale = [own for own in sample if isinstance(own, Decoded)], len(paths) / len(sample)
+    if scale * sum(own.pixels.size for own in decoded) <= _room():
+        return None
+    reserved = scale * sum(own.pixels.size for own in decoded if own.downscaled)
+    return Packer(file, paths, _room(), reserved)
 
 
 def _decode_each(paths: Sequence[str], side: int) -> Iterator[tuple[Decoded | str, str]]:
@@ -137,7 +141,7 @@ def _decode_each(paths: Sequence[str], side: int) -> Iterator[tuple[Decoded | st
 
 
 def _decode_all(name: str, paths: Sequence[str], side: int, file: BinaryIO) -> Index:
-    packer = None if _fits(paths, side) else Packer(file, paths, _room())
+    packer = _packer(paths, side, file)
     keep, content, downscaled = True, hashlib.sha256(), 0
     shapes, checksums, truncated, problems = [], [], [], []
     with progress(f"Decoding {name}", len(paths), "images") as report:

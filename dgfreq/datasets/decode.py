@@ -16,6 +16,9 @@ DECODE_THREADS = min(
     16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 )
 _MAX_ASPECT = 3
+# Shrinking takes four times as long as decoding, so an image is kept whole unless shrinking would
+# save more than half of its pixels. That spares the web's usual 500 x 375 and 640 x 480.
+_LEAST_SHRINKING = 2 / 3
 
 
 class Decoded(NamedTuple):
@@ -33,7 +36,7 @@ def pixel_checksum(pixels: np.ndarray) -> int:
 
 
 def stored_side(image_size: int) -> int:
-    """The shorter side above which images are stored smaller. The least crop still has detail."""
+    """The shorter side that large images are stored with. The least crop still has detail."""
     return max(336, image_size * 3 // 2)
 
 
@@ -70,7 +73,7 @@ def _eight_bits(values: np.ndarray) -> tuple[np.ndarray, bool]:
 
 
 def pixels_of(content: bytes, side: int) -> tuple[np.ndarray, bool, bool]:
-    """The image as a viewer shows it, with its shorter side at most `side`.
+    """The image as a viewer shows it, with a shorter side of `side` if its own is far longer.
 
     Also whether it was made smaller, and whether its grey levels were floats in [0, 1].
     """
@@ -88,10 +91,10 @@ def pixels_of(content: bytes, side: int) -> tuple[np.ndarray, bool, bool]:
     if shown.mode != "RGB":
         shown = shown.convert("RGB")
     scale = min(side / min(shown.size), _MAX_ASPECT * side / max(shown.size))
-    if scale < 1:
+    if shrinks := scale < _LEAST_SHRINKING:
         width, height = (max(1, round(length * scale)) for length in shown.size)
         shown = shown.resize((width, height), Image.Resampling.LANCZOS)
-    return np.asarray(shown), scale < 1, rescaled
+    return np.asarray(shown), shrinks, rescaled
 
 
 def decode(path: str, side: int) -> Decoded:

@@ -26,22 +26,29 @@ class Kept(enum.IntEnum):
 class Packer:
     """Writes images into one large file, which a shared file system reads best. None is re-encoded.
 
-    If all the files fit into `room`, they are kept as they are. What room is left holds the pixels
-    of those that had to be made smaller, which take the longest to decode.
+    If all the files fit into `room`, they are kept as they are. What room is left holds pixels.
+
+    Args:
+        reserved: about the bytes of the images that are stored smaller. They take the longest to
+            decode, so other images' pixels leave that much room for theirs.
     """
 
-    def __init__(self, file: BinaryIO, paths: Sequence[str], room: float) -> None:
+    def __init__(self, file: BinaryIO, paths: Sequence[str], room: float, reserved: float) -> None:
         total = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
         self.file, self.holds_files = file, total <= room
         self.spare = room - total if self.holds_files else room
+        self.reserved = reserved
         self.kept: list[Kept] = []
         self.ends = [0]
 
     def add(self, image: Decoded, truncated: bool) -> None:
         kept = Kept.AS_ITS_FILE if self.holds_files else Kept.NOT_AT_ALL
         extra = image.pixels.size - (len(image.content) if self.holds_files else 0)
+        if image.downscaled:
+            self.reserved = max(0, self.reserved - image.pixels.size)
+        free = self.spare if image.downscaled else self.spare - self.reserved
         # Pillow reads a truncated file only under a switch that all threads share.
-        if truncated or (image.downscaled and extra <= self.spare):
+        if truncated or extra <= free:
             kept, self.spare = Kept.AS_PIXELS, self.spare - extra
             self.file.write(image.pixels.data)
         elif self.holds_files:
