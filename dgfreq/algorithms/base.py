@@ -44,6 +44,8 @@ class Algorithm(nn.Module):
     # Set if `losses` runs the same kernels with the same constants until `replay_key` changes, so
     # that a GPU can replay them without Python. Subclasses do not inherit it.
     REPLAYABLE: ClassVar[bool] = False
+    # The modules that a model's checkpoint leaves out, unless `predict` is overridden.
+    TRAINING_ONLY: ClassVar[tuple[str, ...]] = ("teacher",)
 
     def __init__(
         self,
@@ -212,11 +214,11 @@ class Algorithm(nn.Module):
         return {name: value for name, value in self.state_dict().items() if name not in frozen}
 
     def weights_to_predict(self) -> dict[str, Tensor]:
-        """What a model's checkpoint holds. A `teacher` that only serves training is left out."""
+        """What a model's checkpoint holds."""
         weights = self.stored_weights()
         if self.predictor() is self:
             return weights
-        return {name: value for name, value in weights.items() if not name.startswith("teacher.")}
+        return {k: v for k, v in weights.items() if k.partition(".")[0] not in self.TRAINING_ONLY}
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Load what `weights_to_predict` or `stored_weights` returned."""

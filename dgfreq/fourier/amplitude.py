@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dgfreq.fourier.basics import in_chunks, widen
+from dgfreq.fourier.basics import in_chunks, luma, widen
 
 # Added to a spectrum, it gives empty cells the phasor 1 and is lost in the rounding of all others.
 _NUDGE = 1e-18
@@ -46,6 +46,32 @@ def mix_amplitude(
 
     shares = torch.as_tensor(weight).to(images, non_blocking=images.is_cuda).expand(len(images))
     return in_chunks(mix, images, widen(donors).to(images.dtype), shares[:, None, None, None])
+
+
+def swap_low_amplitude(images: Tensor, donors: Tensor, cycles: int) -> Tensor:
+    """Take each donor's amplitude up to `cycles` per image on both axes. Unclamped."""
+    height, width = images.shape[-2:]
+    down = torch.arange(height, device=images.device)
+    across = torch.arange(width // 2 + 1, device=images.device)
+    window = (torch.minimum(down, height - down) <= cycles)[:, None] & (across <= cycles)
+    change = torch.fft.rfft2(mix_amplitude(images, donors, 1.0) - images)
+    return images + torch.fft.irfft2(change * window, s=(height, width))
+
+
+def scale_amplitude(images: Tensor, gains: Tensor) -> Tensor:
+    """Multiply each cell of the spectrum, in the layout of `fft2`, by its real gain. Unclamped.
+
+    A real image has one amplitude for a frequency and its opposite, so they get their mean gain.
+    """
+    height, width = images.shape[-2:]
+    opposite = gains.flip(-2, -1).roll((1, 1), (-2, -1))
+    mean = (gains + opposite)[..., : width // 2 + 1] / 2
+    return torch.fft.irfft2(torch.fft.rfft2(widen(images)) * mean, s=(height, width))
+
+
+def centred_amplitude(images: Tensor) -> Tensor:
+    """(B, H, W): the amplitude spectrum of the luma, with DC in the middle."""
+    return torch.fft.fftshift(torch.fft.fft2(luma(images)).abs(), dim=(1, 2))
 
 
 def amplitude_only(images: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Conventions that the transforms share: precision, luma, the frequency grid and chunking."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -28,6 +29,17 @@ def radius_grid(height: int, width: int) -> Tensor:
     """(H, W), float64: each cell's distance from DC in cycles per image, in the centred layout."""
     rows, columns = (torch.arange(n, dtype=torch.float64) - n // 2 for n in (height, width))
     return (rows[:, None] ** 2 + columns**2).sqrt()
+
+
+def plane_waves(size: int, cycles: Tensor, angles: Tensor) -> Tensor:
+    """(..., size, size) waves of unit L2 norm, for `cycles` per image and `angles` of one shape.
+
+    As in AFA, the pixels span the whole width, and the centre lags by an eighth of a cycle.
+    """
+    place = torch.linspace(-0.5, 0.5, size, device=cycles.device, dtype=cycles.dtype)
+    down, across = ((cycles * part)[..., None] * place for part in (angles.cos(), angles.sin()))
+    waves = torch.sin(2 * math.pi * (down[..., :, None] + across[..., None, :]) - math.pi / 4)
+    return waves / waves.norm(dim=(-2, -1), keepdim=True)
 
 
 def chunk_size(images: Tensor) -> int:
