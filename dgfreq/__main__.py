@@ -11,7 +11,10 @@ COMMANDS = {
     "sweep": "launch, watch or cancel many runs",
     "leaderboard": "tabulate sweeps",
     "average": "average or ensemble the runs of a sweep",
-    "analyze": "diagnose the frequency bias of checkpoints",
+    "analyze": "draw curves, and diagnose the frequency bias of models",
+    "evaluate": "score a model on a folder of images",
+    "export": "write a model as a folder that timm loads",
+    "cache": "list or clear the decoded datasets",
     "download": "fetch or verify a dataset",
     "bridge": "run DomainBed's own scripts with dgfreq plugged in",
 }

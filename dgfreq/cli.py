@@ -44,6 +44,13 @@ def command(body: Main) -> Callable[..., int]:
     return main
 
 
+def print_utf8(text: str) -> None:
+    """For output that is meant for a file, whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print(text)
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -66,8 +73,17 @@ def add_plugin_flag(parser: Any) -> None:
         dest="plugins",
         action="append",
         metavar="MODULE",
-        help="a module name or .py file that registers algorithms or datasets; may be repeated",
+        help="a module name or .py file that registers something of yours; may be repeated",
     )
+
+
+def add_model_flags(parser: Any, what: str) -> None:
+    """For a command that opens one model."""
+    add = parser.add_argument
+    add("run", metavar="RUN", help=what)
+    add("--checkpoint", default="selected", help="selected (the default), last or step<N>")
+    add("--classes", nargs="+", metavar="NAME", help="in label order (default: the model's own)")
+    add_plugin_flag(parser)
 
 
 def add_site_flags(parser: Any) -> None:
@@ -107,6 +123,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         help="record gradient spectra of N images per domain (default 512) at each evaluation",
     )
     add("--compile", choices=("auto", "on", "off"), help="default: auto, only where it pays")
+    add("--tensorboard", help="write live curves into each run's folder", **switch)
     add("--same_code", action="store_true", help="vouch that edits to plugins change no result")
     add("--save_interval", type=float, metavar="SECONDS", help="between saves (default 300)")
     add("--task", choices=["domain_generalization"], help=argparse.SUPPRESS)

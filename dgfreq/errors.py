@@ -1,7 +1,9 @@
 """The errors that commands report as one message, without a traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class UserError(Exception):
@@ -28,6 +30,16 @@ class Interrupted(Exception):
     """A run was asked to stop, and has saved its state."""
 
 
+def library(name: str, extra: str, needed_by: str) -> Any:
+    """An optional library, or an error with the command that installs it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise UserError(
+            f'{needed_by} needs {name}. In dgfreq\'s folder, run: pip install ".[{extra}]"'
+        ) from None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     by_case = {option.lower(): option for option in known}
@@ -37,7 +49,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number} {noun if number == 1 else plural}"
+
+
+def in_units(size: float) -> str:
+    """A number of bytes, such as "1.5 GB"."""
+    power = sum(size >= 1024**n for n in (1, 2, 3, 4))
+    return f"{size / 1024**power:.1f} {'BKMGT'[power]}B" if power else f"{size:.0f} B"
 
 
 def listing(items: Sequence[object], limit: int = 20) -> str:

@@ -115,6 +115,11 @@ def is_locked(folder: Path) -> bool:
     return False
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, such as a job's share of its node."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cache_folder() -> Path:
     """The folder of decoded datasets, which all runs share."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

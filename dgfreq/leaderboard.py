@@ -14,9 +14,15 @@ def main(argv: Sequence[str] | None) -> int:
     add = parser.add_argument
     add("--input_dir", nargs="+", default=["sweep_output"], help="folders of sweeps or runs")
     add("--format", choices=FORMATS, default="text")
-    add("--latex", dest="format", action="store_const", const="latex", help="as --format latex")
+    add(
+        "--latex",
+        dest="format",
+        action="store_const",
+        const="latex_document",
+        help="a whole document, as in DomainBed; --format latex gives tables to \\input",
+    )
     add("--selection", nargs="+", choices=RULES, help="default: every rule that the records allow")
-    add("--tables", nargs="+", choices=[*KINDS, "all"], help="default: the first four")
+    add("--tables", nargs="+", choices=[*KINDS, "all"], help="default: all but the last three")
     add("--baseline", help="the algorithm or row to compare with (default: ERM)")
     add("--published", action="store_true", help="add the papers' figures, marked as quoted")
     add(

@@ -1,4 +1,4 @@
-"""Names of algorithms and datasets, and the plugins that add to them."""
+"""Names of algorithms, datasets, callbacks and diagnostics, and the plugins that add to them."""
 
 import functools
 import importlib
@@ -24,15 +24,15 @@ def _home(cls: type) -> str:
 
 
 class Registry:
-    """Classes by name. The built-in ones are imported on first use."""
+    """Classes by name. The built-in ones are imported from the module `home` on first use."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
+    def __init__(self, kind: str, home: str, in_domainbed: bool = False) -> None:
+        self.kind, self.home, self.in_domainbed = kind, home, in_domainbed
         self._classes: dict[str, Any] = {}
 
     def register(self, cls: T) -> T:
         """Class decorator. The name is the class's own `NAME`, or else its `__name__`."""
-        importlib.import_module(f"dgfreq.{self.kind}s")
+        importlib.import_module(self.home)
         name = vars(cls).get("NAME", cls.__name__)
         if self._classes.setdefault(name, cls) is not cls:
             raise UserError(
@@ -47,7 +47,7 @@ class Registry:
         return list(self._classes.values())
 
     def names(self, plugins: bool = True) -> list[str]:
-        importlib.import_module(f"dgfreq.{self.kind}s")
+        importlib.import_module(self.home)
         if plugins:
             _load_entry_points()
         return sorted(self._classes)
@@ -60,6 +60,9 @@ class Registry:
         """The class of that name: ours, a plugin's, or DomainBed's through the bridge."""
         if name in self.names(plugins=False) or name in self.names():
             return self._classes[name]
+        if not self.in_domainbed:
+            hint = suggest(name, self.names())
+            raise UserError(f"Unknown {self.kind} {name!r}. {hint} A plugin's needs --plugin.")
         found = bridge("lookup").find(self.kind, name.removeprefix(UPSTREAM_PREFIX))
         if found is None:
             known = self.names() + bridge("lookup").names(self.kind)
@@ -70,8 +73,11 @@ class Registry:
         return found
 
 
-ALGORITHMS = Registry("algorithm")
-DATASETS = Registry("dataset")
+ALGORITHMS = Registry("algorithm", "dgfreq.algorithms", in_domainbed=True)
+DATASETS = Registry("dataset", "dgfreq.datasets", in_domainbed=True)
+CALLBACKS = Registry("callback", "dgfreq.training.callbacks")
+DIAGNOSTICS = Registry("diagnostic", "dgfreq.analysis.diagnostics")
+REGISTRIES = (ALGORITHMS, DATASETS, CALLBACKS, DIAGNOSTICS)
 
 
 def bridge(module: str) -> Any:

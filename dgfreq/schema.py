@@ -70,6 +70,7 @@ class Record(msgspec.Struct, gc=False):
     Attributes:
         searched: the hyperparameters that are left to the random search. In draw 0, which takes
             the defaults, it is all that can be searched and have their default.
+        by_target, choice: as in `RunSpec`.
         evaluate_every: the steps between evaluations. None means after each epoch.
         step_mode: how the steps are taken, such as "compiled".
         fallback: why a faster way was given up for plain steps.
@@ -96,6 +97,8 @@ class Record(msgspec.Struct, gc=False):
     format_version: int = 0
     protocol: str = "domainbed"
     searched: tuple[str, ...] = ()
+    by_target: tuple[str, ...] = ()
+    choice: str = ""
     steps: int | None = None
     evaluate_every: int | None = None
     backbone: str = ""

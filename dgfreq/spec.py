@@ -1,6 +1,7 @@
 """What is asked of a run (`RunSpec`), and where it happens (`Site`)."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -16,6 +17,9 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     Attributes:
         code: in a sweep, the versions of the code that the run was planned with.
+        row_name: what its sweep file calls its row. It is no part of the experiment.
+        by_target: those of `hparams` for which each target has its own value.
+        choice: a digest of all targets' values. Runs share a row only if they share it.
     """
 
     dataset: str
@@ -34,12 +38,19 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     skip_model_save: bool = False
     gradient_probe: int = 0
     code: dict[str, str] = {}
+    row_name: str = ""
+    by_target: tuple[str, ...] = ()
+    choice: str = ""
 
     def __str__(self) -> str:
         return (
             f"{self.algorithm} on {self.dataset}, test_envs {list(self.test_envs)}, "
             f"hparams_seed {self.hparams_seed}, trial_seed {self.trial_seed}"
         )
+
+    def row_hparams(self) -> dict[str, Any]:
+        """The hyperparameters that it shares with the runs on other targets."""
+        return {name: value for name, value in self.hparams.items() if name not in self.by_target}
 
     def check(self) -> None:
         """Refuse values that are wrong whatever the dataset and the algorithm."""
@@ -68,6 +79,12 @@ class Site(msgspec.Struct, frozen=True):
     allow_partial_data: bool = False
     save_interval: float = 300.0
     compile: str = "auto"
+    tensorboard: bool = False
+
+
+def target_name(domains: Sequence[str], held: Sequence[int]) -> str:
+    """What tables and sweep files call some held-out domains, such as "A" or "C+P+S"."""
+    return "+".join(domains[env] for env in sorted(held))
 
 
 def untried_gpu_paths() -> bool:

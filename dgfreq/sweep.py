@@ -31,7 +31,11 @@ def _parser() -> argparse.ArgumentParser:
         "delete_incomplete", help="delete stopped, failed and damaged runs"
     )
     withdraw = commands.add_parser("withdraw", help="drop the unfinished runs from the plan")
-    for command in (launch, status, cancel, delete, withdraw):
+    prune = commands.add_parser("prune", help="delete the checkpoints that no table reports")
+    prune.add_argument("--skip_confirmation", action="store_true", help="never ask")
+    prune.add_argument("--dry_run", action="store_true", help="only say what would go")
+    best = commands.add_parser("best", help="print the winning hyperparameters as a sweep file")
+    for command in (launch, status, cancel, delete, withdraw, prune, best):
         command.add_argument("--output_dir", default="sweep_output", help="default: %(default)s")
     status.add_argument("--format", choices=("text", "json"), default="text")
     launch.add_argument(
@@ -54,6 +58,12 @@ def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--n_hparams_from", type=int, help="the first draw (default 0, the default values)")
     add("--n_trials", type=int, help="seeds (default 3)")
     add("--single_test_envs", action="store_true", default=None, help="no two-domain runs")
+    add(
+        "--single_source",
+        action="store_true",
+        default=None,
+        help="train on each domain alone, and test on all others; --test_envs are never sources",
+    )
     add(
         "--test_envs", type=int, nargs="+", help="only these target domains (default: each in turn)"
     )
@@ -140,6 +150,16 @@ def main(argv: Sequence[str] | None) -> int:
         from dgfreq.sweeps.withdraw import withdraw
 
         print(withdraw(root))
+        return 0
+    if args.command == "prune":
+        from dgfreq.reporting.prune import prune
+
+        print(prune(root, not args.skip_confirmation, args.dry_run))
+        return 0
+    if args.command == "best":
+        from dgfreq.reporting.winners import best_as_sweep_file
+
+        cli.print_utf8(best_as_sweep_file(root, Path.cwd()).rstrip())
         return 0
     from dgfreq.sweeps.cleanup import cancel, delete_incomplete
 

@@ -71,10 +71,10 @@ def test_each_is_a_row_with_diagnostics(sweep, call):
     ]
     for method in ("weights", "greedy", "ensemble"):
         accuracy = 100 * records(*averages(sweep, method))[0]["env0_in_acc"]
-        assert any(method in row and f"{accuracy:.1f}" in row for row in rows)
+        assert any(method.removesuffix("s") in row and f"{accuracy:.1f}" in row for row in rows)
     cli("analyze", "report", "--input_dir", sweep, "--plugin", PLUGIN, "--max_images", 8)
     page = (sweep / "analysis" / "index.html").read_text()
-    assert all(f"average={method}" in page for method in ("weights", "greedy", "ensemble"))
+    assert all(f"ERM + {name}" in page for name in ("weight average", "greedy", "ensemble"))
 
 
 def test_more_draws_replace_the_average_and_a_launch_leaves_it_alone(sweep, tmp_path):

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 from dgfreq import analysis, fourier
 from dgfreq.algorithms import ERM
-from dgfreq.analysis.robustness import default_epsilon, fourier_basis
+from dgfreq.analysis.diagnostics.heatmap import default_epsilon, fourier_basis
+from dgfreq.analysis.diagnostics.shortcuts import frequencies_in
 from dgfreq.training.probe import input_gradients
 
 variance = analysis.interclass_variance
@@ -31,14 +32,25 @@ def wide_filters():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 10))
 
 
+def three_layers():
+    """It learns more than the two above, in a few seconds."""
+    layers = []
+    for inputs, outputs, size in ((3, 16, 5), (16, 32, 3), (32, 32, 3)):
+        layers += [nn.Conv2d(inputs, outputs, size, padding="same"), nn.BatchNorm2d(outputs)]
+        layers += [nn.MaxPool2d(2), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
+
+
 def train(images, labels, steps, build=small_network):
     torch.manual_seed(0)
     model = build()
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for rows in torch.randint(len(images), (steps, 32)):
         optimizer.zero_grad()
         F.cross_entropy(model(images[rows]), labels[rows]).backward()
         optimizer.step()
+        schedule.step()
     return model
 
 
@@ -276,6 +288,59 @@ def test_rank_correlation():
     assert 0.2 < high - low < 0.7
     assert analysis.rank_correlation(range(5), range(5))[1] < 0.5
     assert np.isnan(analysis.rank_correlation(range(4), range(4))[1])
+
+
+def test_shortcuts_finds_a_pattern_in_one_class_and_none_in_a_control(cifar):
+    waves = [(3, 9), (11, -4)]
+    pattern = sum(2 * fourier_basis(32, 32, *wave).float() for wave in waves)
+    planted = {
+        name: ((x + pattern * (y == 4)[:, None, None, None]).clamp(0, 1), y)
+        for name, (x, y) in cifar.items()
+    }
+    network = train(*planted["train"], 300, three_layers)
+    table = analysis.frequency_shortcuts(network, *planted["test"])
+    (found,) = table[table["shortcut"]].itertuples()
+    assert (found.label, set(frequencies_in(found.frequencies))) == (4, set(waves))
+    assert found.true_positive_rate > 0.9 > 0.1 > found.false_positive_rate
+    control = analysis.frequency_shortcuts(
+        train(*cifar["train"], 300, three_layers), *cifar["test"]
+    )
+    assert len(control) == 10 and not control["shortcut"].any()
+
+
+@pytest.mark.parametrize("low", [2, 4])
+def test_critical_band_recovers_the_octave_that_a_model_was_trained_on(cifar, low):
+    def one_octave(images, labels):
+        """All other frequencies come from another image, and so say nothing."""
+        others = images[torch.randperm(len(images))]
+        return (others + fourier.band_pass(images - others, low, 2 * low)).clamp(0, 1), labels
+
+    many = [one_octave(*cifar["train"]) for _ in range(8)]
+    network = train(*map(torch.cat, zip(*many, strict=True)), 900, three_layers)
+    table = analysis.critical_band(network, *one_octave(*cifar["test"]))
+    assert table["low"][table["sensitivity"].idxmax()] == low
+    assert low < table["centre"][0] < 2 * low and table["width"][0] < 2.5
+
+
+def test_a_model_that_guesses_has_no_band(few):
+    assert analysis.critical_band(small_network(), *few)["centre"].isna().all()
+
+
+def test_a_sparing_heat_map_agrees_with_the_whole_one(model, few):
+    whole = analysis.fourier_heatmap(model, *few, stride=2, epsilon=8)
+    sparing = analysis.fourier_heatmap(model, *few, stride=2, epsilon=8, sparing=True)
+    gaps = (whole["error"] - sparing["error"]).abs()
+    assert 0.25 < sparing["measured"].mean() < 0.8 and not gaps[sparing["measured"]].any()
+    assert gaps.max() < 2 * 0.5 / len(few[0]) ** 0.5
+
+
+@pytest.mark.parametrize(("backbone", "layer"), [("convnet", 1), ("test_vit", -2)])
+def test_grad_cam_takes_a_layer_that_has_positions_and_gradients(few, backbone, layer):
+    network = ERM((3, 32, 32), 10, 1, {"backbone": backbone, "pretrained": False}).network
+    name = f"featurizer.backbone.body.{network.featurizer.backbone.stage_names[layer]}"
+    maps = analysis.grad_cam(network, few[0][:8])
+    assert maps.any()
+    assert_close(maps, analysis.grad_cam(network, few[0][:8], layer=name))
 
 
 def test_the_diagnostics_find_a_planted_band(cifar):

@@ -6,13 +6,14 @@ import importlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, cli
+from conftest import ROOT, cli, lacking
 
 from dgfreq.protocols.common import COMMON
 from dgfreq.registry import ALGORITHMS, DATASETS
@@ -21,7 +22,7 @@ from dgfreq.tasks.config import Launcher, convert
 
 PAGES = sorted(p for glob in ("*.md", "[a-z]*/*.md") for p in ROOT.glob(glob))
 LAYERS = "fourier augment networks algorithms datasets training tasks sweeps reporting"
-LAYERS += " averaging analysis bridge"
+LAYERS += " averaging inference analysis bridge"
 LEAVES = "cli damage errors files hparams protocols records registry schema signals sources spec"
 LEAVES += " version1"
 
@@ -43,6 +44,19 @@ def test_the_quick_start_runs_as_written(tmp_path):
     assert (tmp_path / "first_sweep" / "analysis" / "bands.png").exists()
     for python in blocks(ROOT / "docs" / "leaderboards.md", "python"):
         subprocess.run([sys.executable, "-c", python], cwd=tmp_path, check=True)
+
+
+def test_the_tutorial_ends_in_a_page_with_two_tables_and_two_figures(tmp_path):
+    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
+        lacking("latex", "needs pdflatex and pdftotext")
+    for name in ("algorithms", "datasets"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    run_page(ROOT / "docs" / "paper.md", tmp_path)
+    text = subprocess.check_output(["pdftotext", "paper/paper.pdf", "-"], cwd=tmp_path, text=True)
+    assert text.count("\f") == 1
+    for words in ("ERM + SWAD", "Ours", "TintedDigits", "ablation", "blur_cutoff", "Training loss"):
+        assert words in text
+    assert (tmp_path / "paper" / "main_table.tex").read_text().count("textbf") >= 3
 
 
 def test_both_examples_work_in_a_sweep_and_its_leaderboard(tmp_path):
@@ -115,13 +129,14 @@ def test_a_package_imports_only_the_leaves_and_those_above_it():
     allowed = {"__version__", *LEAVES.split()}
     for name in (*LEAVES.split(), *LAYERS.split()):
         allowed.add(name)
-        for path in [*(ROOT / "dgfreq" / name).glob("*.py"), *ROOT.glob(f"dgfreq/{name}.py")]:
+        for path in [*(ROOT / "dgfreq" / name).rglob("*.py"), *ROOT.glob(f"dgfreq/{name}.py")]:
             used = {m.split(".")[1] for m in imports(path) if m.startswith("dgfreq.")}
             assert used <= allowed, path
 
 
 def test_commands_start_without_torch():
     modules = [*LEAVES.split(), "train", "sweep", "leaderboard", "analyze", "sweeps.launch"]
+    modules += ["evaluate", "export", "cache", "analysis.report", "analysis.diagnostics.training"]
     code = f"import sys, dgfreq.{', dgfreq.'.join(modules)}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -207,11 +207,11 @@ def test_sigterm_ends_a_diagnostic_in_the_middle_of_its_work(call, tmp_path):
     call(*TRAIN, "--output_dir", tmp_path)
     (plugin := tmp_path / "endless.py").write_text(
         "import os, pathlib\n"
-        "from dgfreq.analysis import bands\n"
+        "from dgfreq.analysis.diagnostics import variance\n"
         "def endless(*args):\n"
         f"    pathlib.Path({str(tmp_path)!r}, f'pid{{os.getpid()}}').touch()\n"
         "    while True: pass\n"
-        "bands.interclass_variance = endless\n"
+        "variance.interclass_variance = endless\n"
     )
     flags = ("variance", "--input_dir", tmp_path, "--plugin", PLUGIN, "--plugin", plugin)
     with subprocess.Popen(command("analyze", *flags), stdin=subprocess.DEVNULL) as shell:

@@ -242,7 +242,7 @@ def test_users_text_stays_text(call, hostile):
 def test_latex_compiles(call, hostile, tmp_path):
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         lacking("latex", "needs pdflatex and pdftotext")
-    (tmp_path / "t.tex").write_text(call(*hostile, "latex"))
+    (tmp_path / "t.tex").write_text(call(*hostile, "latex_document"))
     subprocess.run(
         ["pdflatex", "-halt-on-error", "-no-shell-escape", "t.tex"],
         cwd=tmp_path,
@@ -254,7 +254,7 @@ def test_latex_compiles(call, hostile, tmp_path):
 
 
 def test_the_page_sorts_in_a_browser(call, hostile, tmp_path):
-    click = "<script>document.querySelectorAll('th')[1].click()</script></body>"
+    click = "<script>document.querySelectorAll('thead th')[1].click()</script></body>"
     (tmp_path / "t.html").write_text(call(*hostile, "html").replace("</body>", click))
     table = open_in_browser(tmp_path / "t.html").partition("</table>")[0]
     assert table.index("90.0") < table.index("70.0") < table.index("50.0")

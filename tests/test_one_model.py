@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import dgfreq
 from dgfreq.analysis.inputs import Rows
-from dgfreq.analysis.robustness import accuracy
+from dgfreq.analysis.passes import accuracy
 from dgfreq.datasets import MiniDigits
 from dgfreq.errors import UserError
 from dgfreq.networks import architecture_named

@@ -8,7 +8,7 @@ from conftest import ROOT, cli, records, run_folders, sweep_status, write_plugin
 
 import dgfreq
 from dgfreq.analysis.inputs import Rows
-from dgfreq.analysis.robustness import accuracy
+from dgfreq.analysis.passes import accuracy
 from dgfreq.datasets import MiniDigits
 from dgfreq.reporting import dataframe
 

@@ -107,7 +107,7 @@ def test_a_run_reports_the_average_with_batch_norm_refitted(call, tmp_path, monk
     monkeypatch.setattr(Experiment, "step", watched_step)
     monkeypatch.setattr(Experiment, "minibatches", watched_batches)
     flags = "train", "--plugin", PLUGIN, "--dataset", "Tiny", "--steps", 9
-    flags += "--checkpoint_freq", 2, "--hparams"
+    flags += "--precision", "fp32", "--checkpoint_freq", 2, "--hparams"
     call(*flags, {"swad": True, "backbone": "resnet20"}, "--output_dir", tmp_path)
     (record,) = records(tmp_path)
     segments = [torch.stack(history[max(0, n - 1) : n + 1]).mean(0) for n in record["swad_window"]]

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 
+import pandas as pd
 import pytest
 from conftest import TINY, cli, run_folders, sweep_status
 from made_up_runs import cells, column, write_ours
@@ -17,6 +18,7 @@ from dgfreq.reporting import KINDS, dataframe
 from dgfreq.reporting.diagnostics import INDICATORS
 
 MEASURED = {"band_acc": {"low_4": 0.5}, "mce": 20.0, "corruption_acc": {"fog_1": 0.8}}
+ONE_SOURCE = {"args": {"test_envs": [1, 2, 3]}}
 # By the mark's name: its sign, and what one more run of the row has to be for the row to get it.
 CAUSES = {
     "unfinished": ("*", {"stop": 100}),
@@ -31,21 +33,29 @@ CAUSES = {
 }
 
 
-def sweep_with(folder, mark):
+def sweep_with(folder, mark, **keys):
+    keys |= MEASURED
     for algorithm, fixed in (("ERM", None), ("Mine", None), ("Mine", {"normalization": "half"})):
-        write_ours(folder, algorithm, fixed=fixed, **MEASURED)
-        write_ours(folder, algorithm, trial=1, fixed=fixed, **MEASURED)
+        write_ours(folder, algorithm, fixed=fixed, **keys)
+        write_ours(folder, algorithm, trial=1, fixed=fixed, **keys)
     if mark == "unequal_search":
-        write_ours(folder, "ERM", draw=1, **MEASURED)
+        write_ours(folder, "ERM", draw=1, **keys)
     else:
-        write_ours(folder, "Mine", trial=2, **MEASURED | CAUSES[mark][1])
+        write_ours(folder, "Mine", trial=2, **keys | CAUSES[mark][1])
+
+
+def every_table(folder):
+    """Asked for by name, since the table of datasets is otherwise left out for one dataset."""
+    return pd.concat(dataframe(folder, rules=["training_domain"], kinds=[k]) for k in KINDS)
 
 
 @pytest.mark.parametrize("mark", CAUSES)
 def test_every_table_carries_every_mark(tmp_path, mark):
     sweep_with(tmp_path, mark)
-    frame = dataframe(tmp_path, rules=["training_domain"], kinds=KINDS)
-    marked = frame[frame["flags"].str.contains(mark) & frame["row"].isin(["Mine", "Mine - ERM"])]
+    sweep_with(tmp_path, mark, **ONE_SOURCE)
+    frame = every_table(tmp_path)
+    own = frame["row"].isin(["Mine", "Mine - ERM", "Mine from A"])
+    marked = frame[frame["flags"].str.contains(mark) & own]
     assert set(marked["table"]) == set(KINDS)
     assert "vs ERM" in set(marked["column"])
     assert all(text.endswith(CAUSES[mark][0]) for text in marked["text"])
@@ -54,10 +64,11 @@ def test_every_table_carries_every_mark(tmp_path, mark):
 
 
 def test_a_row_whose_runs_all_diverged_stays_in_every_table(tmp_path):
-    for algorithm in ("ERM", "Mine"):
-        write_ours(tmp_path, algorithm, **MEASURED)
-    write_ours(tmp_path, "Mine", fixed={"lr": 9}, stop=100, loss=float("inf"))
-    frame = dataframe(tmp_path, rules=["training_domain"], kinds=KINDS)
+    for keys in ({}, ONE_SOURCE):
+        for algorithm in ("ERM", "Mine"):
+            write_ours(tmp_path, algorithm, **MEASURED | keys)
+        write_ours(tmp_path, "Mine", fixed={"lr": 9}, stop=100, loss=float("inf"), **keys)
+    frame = every_table(tmp_path)
     marked = frame[frame["row"].str.startswith("Mine (lr=9)") & (frame["flags"] == "diverged")]
     assert set(marked["table"]) == set(KINDS)
 
@@ -73,7 +84,8 @@ def test_every_format_shows_and_explains_the_baselines_marks_once(capsys, tmp_pa
     output = capsys.readouterr()
     assert html.unescape(output.out).count("+20.0 (too few seeds) !(a)") == 3
     for note in ("Nine images leak.", "diverged: 1 of ERM."):
-        assert (output.out + output.err).count(note) == 1
+        # Each of the three LaTeX tables can be pasted alone, and so has its own notes.
+        assert (output.out + output.err).count(note) == (3 if style == "latex" else 1)
     if style == "csv":
         assert next(csv.DictReader(io.StringIO(output.out)))["flags"] == "diverged leak"
 
@@ -152,7 +164,7 @@ def test_an_ascii_locale(tmp_path, style):
     locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
     flags = "--input_dir", tmp_path, "--format", style
     text = cli("leaderboard", *flags, env=os.environ | locale, encoding="utf-8").stdout
-    assert re.search(r"\\u540d +70.0\+/-7.1" if style == "text" else "名</td><td>70.0 ± 7.1", text)
+    assert re.search(r"\\u540d +70.0\+/-7.1" if style == "text" else "名.*>70.0 ± 7.1", text)
 
 
 def write_indicators(sweep, value_of, without=None):

@@ -1,90 +1,163 @@
-"""Writing the diagnostics' tables and figures, and the report."""
+"""Writing each diagnostic's tables and figures."""
 
-import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dgfreq.analysis import pictures, plots
-from dgfreq.analysis.catalogue import DIAGNOSTICS
-from dgfreq.analysis.correlation import correlations
-from dgfreq.files import write_bytes
-from dgfreq.reporting import leaderboard, style
+from dgfreq.analysis.base import Colours, Diagnostic, Measure, Sweeps
+from dgfreq.analysis.catalogue import diagnostic_named
+from dgfreq.errors import UserError
+from dgfreq.files import usable_cores, write_bytes
+from dgfreq.reporting import style
 from dgfreq.reporting.formats import to_csv
-from dgfreq.reporting.page import Section, page
-from dgfreq.reporting.tables import Leaderboard
+from dgfreq.reporting.page import Exhibit, Section
+from dgfreq.reporting.sheet import Sheet, plate_of
+from dgfreq.tasks.child import in_children
 
-Tables = Mapping[str, pd.DataFrame]
+_OWN_PREDICTIONS = (
+    "The folder's classes are not the model's, so an image's label is the model's own prediction "
+    "for it, and accuracy means agreement with that."
+)
+
+
+@dataclass
+class Output:
+    """What became of a diagnostic. Without a table it has `needs`, or else a `problem`."""
+
+    table: pd.DataFrame = field(default_factory=pd.DataFrame)
+    section: Section | None = None
+    summary: list[Measure | str] = field(default_factory=list)
+    needs: str = ""
+    problem: str = ""
+
+
+def figure(name: str, table: pd.DataFrame, colours: Colours | None = None) -> Figure | str:
+    """A diagnostic's figure for one dataset, or the sentence that there is nothing to show.
+
+    The table may be one of `analyze`'s, a CSV file of its, or what the diagnostic's function
+    returned. A column "algorithm" tells several models apart.
+    """
+    usual = {
+        "algorithm": "model",
+        "target": "images",
+        "domain": "images",
+        "role": "target",
+        "trial": 0,
+    }
+    table = table.assign(**{key: value for key, value in usual.items() if key not in table})
+    if "run" not in table:
+        table = table.assign(run=table["algorithm"])
+    with style.styled():
+        drawn = diagnostic_named(name).figure(
+            table, colours or style.colours(table["algorithm"].dropna())
+        )
+        if isinstance(drawn, Sheet):
+            drawn.arrange()
+    return drawn
 
 
 def _write_csv(table: pd.DataFrame, path: Path) -> None:
+    if "_only_drawn" in table:
+        table = table[~table["_only_drawn"]].dropna(axis=1, how="all")
     public = [name for name in table.columns if not name.startswith("_")]
     write_bytes(path, to_csv(table[public].to_dict("records"), public).encode())
 
 
-def _figures(name: str, tables: Tables) -> Iterator[tuple[str, Figure]]:
-    """A figure per dataset, with the stem of its file name."""
-    labels = (
-        label for table in tables.values() for label in table.get("algorithm", pd.Series()).unique()
+def _exhibit(
+    name: str, table: pd.DataFrame, colours: Colours, stem: Path, csv_files: list[str]
+) -> Exhibit:
+    drawn, files = figure(name, table, colours), list(csv_files)
+    png, pdf = (stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "pdf"))
+    if isinstance(drawn, str):
+        for outdated in (png, pdf):
+            outdated.unlink(missing_ok=True)
+        return Exhibit("", drawn, None, [(file, quote(file)) for file in files])
+    with style.styled():
+        plate = plate_of(drawn)
+    write_bytes(png, plate.png)
+    write_bytes(pdf, plate.pdf)
+    sentences = [diagnostic_named(name).caption(table), *plate.notes]
+    if "own predictions" in set(table.get("labels", ())):
+        sentences.append(_OWN_PREDICTIONS)
+    links = [(file, quote(file)) for file in (pdf.name, *files)]
+    return Exhibit("", " ".join(filter(None, sentences)), plate._replace(pdf=b""), links)
+
+
+def _table(
+    diagnostic: Diagnostic, measured: Mapping[str, pd.DataFrame], name: str, sweeps: Sweeps
+) -> pd.DataFrame:
+    table = measured.get(name)
+    if diagnostic.OF == "records" and sweeps.folders:
+        table = diagnostic.measure(sweeps)
+    used = {other: measured[other] for other in diagnostic.USES if other in measured}
+    if table is None and not (used and diagnostic.OF == "tables"):
+        return pd.DataFrame()
+    return diagnostic.combine(pd.DataFrame() if table is None else table, used)
+
+
+def _present(
+    name: str, measured: Mapping[str, pd.DataFrame], sweeps: Sweeps, labels: list[str], folder: Path
+) -> Output:
+    diagnostic = diagnostic_named(name)
+    output = Output(_table(diagnostic, measured, name, sweeps))
+    if not len(output.table):
+        return Output(needs=diagnostic.NEEDS)
+    tables = {name: output.table} | dict(diagnostic.other_tables(output.table))
+    for stem, table in tables.items():
+        _write_csv(table, folder / f"{stem}.csv")
+    colours = style.colours(
+        [*labels, *output.table.get("algorithm", pd.Series()).dropna().unique()]
     )
-    colours, draw = style.colours(labels), getattr(plots, name, None) or getattr(pictures, name)
-    datasets = tables[name].groupby("dataset", sort=False)
+    exhibits, datasets, stems = [], output.table.groupby("dataset", sort=False), set[str]()
     for dataset, own in datasets:
-        if name == "hog" and "variance" in tables:
-            models = tables["variance"]
-            own = pd.concat(
-                [own, models[(models["dataset"] == dataset) & (models["role"] == "target")]]
-            )
-        figure = draw(own, colours)
-        figure.suptitle(f"{DIAGNOSTICS[name].title}: {dataset}")
-        suffix = re.sub(r"[^\w-]+", "_", f"_{dataset}").rstrip("_") if len(datasets) > 1 else ""
-        yield name + suffix, figure
-
-
-def _sample(table: pd.DataFrame) -> str:
-    low, high = table["images"].min(), table["images"].max()
-    images = f"{low if low == high else f'{low} to {high}'} images"
-    models = f"{table['run'].nunique()} models, each on " if "run" in table else ""
-    mode = (
-        f" Filtered images are scaled by {table['range_mode'].iloc[0]}."
-        if "range_mode" in table
-        else ""
-    )
-    return f"{models}{images}{' per domain' * ('domain' in table)}.{mode}"
-
-
-def write_outputs(
-    tables: Tables,
-    wanted: Sequence[str],
-    problems: Sequence[str],
-    output: Path,
-    page_of: Sequence[str | Path] | None,
-) -> None:
-    """With `page_of`, also `index.html`, headed by the leaderboard of those folders."""
-    sections = []
-    for name in (name for name in wanted if name in tables):
-        _write_csv(tables[name], output / f"{name}.csv")
-        if name == "indicators":
-            _write_csv(correlations(tables[name]), output / "correlations.csv")
-        images = []
-        with style.styled():
-            for stem, figure in _figures(name, tables):
-                images.append(style.png(figure))
-                write_bytes(output / f"{stem}.png", images[-1])
-                figure.set_layout_engine("none")  # It has been laid out once.
-                figure.savefig(buffer := io.BytesIO(), format="pdf")
-                write_bytes(output / f"{stem}.pdf", buffer.getvalue())
-        about = DIAGNOSTICS[name]
-        sections.append(Section(about.title, about.guide, _sample(tables[name]), images))
-    if page_of is not None:
-        board = Leaderboard([], [])
-        if page_of:
-            board = leaderboard(
-                page_of, ["usual"], diagnostics=output if "indicators" in tables else None
-            )
-        write_bytes(
-            output / "index.html", page("Frequency-bias report", board, sections, problems).encode()
+        stem = (
+            re.sub(r"[^\w-]+", "_", f"{name}_{dataset}").rstrip("_") if len(datasets) > 1 else name
         )
+        stems.add(stem := f"{stem}_{len(stems)}" if stem in stems else stem)
+        exhibit = _exhibit(name, own, colours, folder / stem, [f"{key}.csv" for key in tables])
+        exhibits.append(exhibit._replace(heading=str(dataset) if len(datasets) > 1 else ""))
+        output.summary += diagnostic.summary(own)
+    output.section = Section(name, diagnostic.TITLE or name, exhibits)
+    return output
+
+
+def _or_problem(name: str, present: Callable[[], Output]) -> Output:
+    """A plugin's fault must not cost the other diagnostics."""
+    try:
+        return present()
+    except UserError as error:
+        return Output(problem=f"{name}: {error}")
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return Output(problem=f"{name}: {error!r}, in line {place.lineno} of {place.filename}.")
+
+
+def present_all(
+    names: Sequence[str],
+    measured: Mapping[str, pd.DataFrame],
+    sweeps: Sweeps,
+    folder: Path,
+    plugins: Sequence[str],
+) -> dict[str, Output]:
+    """In child processes, which may run the user's code, and which draw side by side."""
+    labels = [
+        k for table in measured.values() for k in table.get("algorithm", pd.Series()).unique()
+    ]
+
+    def present(share: Sequence[str]) -> dict[str, Output]:
+        return {
+            name: _or_problem(name, partial(_present, name, measured, sweeps, labels, folder))
+            for name in share
+        }
+
+    workers = min(len(names), usable_cores(), 8)
+    shares = in_children([partial(present, names[n::workers]) for n in range(workers)], plugins)
+    outputs = {name: output for share in shares for name, output in share.items()}
+    return {name: outputs[name] for name in names}

@@ -1,38 +1,35 @@
 """The models and datasets that an analysis covers."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from dgfreq.inference.origin import DataOrigin
 from dgfreq.protocols import protocol_named
 from dgfreq.records import RunFolder
 from dgfreq.reporting.comparison import baseline_of
 from dgfreq.reporting.entries import Entry
-from dgfreq.reporting.grouping import Group, group_runs
-from dgfreq.reporting.layouts import layouts_of
+from dgfreq.reporting.grouping import Group, dataset_names, group_runs
+from dgfreq.reporting.reported import reported_picks
 from dgfreq.reporting.runs import Run, collect, distinct_names
-from dgfreq.reporting.selection import allowed_rules, choose, own_choice
-from dgfreq.spec import RunSpec
-
-
-class DataOrigin(msgspec.Struct, frozen=True):
-    """Enough to find a run's data again and split it as the run did."""
-
-    spec: RunSpec
-    data_dir: str | None
-    fingerprint: str = ""
+from dgfreq.reporting.selection import own_choice
+from dgfreq.spec import target_name
 
 
 class Subject(msgspec.Struct):
-    """A model, or with no `run`, a dataset.
+    """A run's model, a model that was given with a folder of images, or a dataset.
 
     Attributes:
         columns: what identifies it in tables.
+        run: the run's folder, if the data is that run's own.
+        checkpoint: a file, an exported folder or a timm name. Empty for a dataset.
         history: (step, file) of its checkpoints over training.
-        baseline: the label of the ERM row with the same recipe.
+        classes, input_shape: of a given model.
+        own_predictions: the folder's classes are not the model's, so its predictions are the
+            labels.
     """
 
     source: DataOrigin
@@ -41,22 +38,10 @@ class Subject(msgspec.Struct):
     checkpoint: str = ""
     history: list[tuple[int, str]] = []
     probe: str = ""
-    baseline: str = ""
     seconds_per_image: float = 0.0
-
-
-def _source(run: Run, data_dir: str | None) -> DataOrigin:
-    head, info = run.head, RunFolder(run.path).read_info()
-    args, hparams = head.args, head.hparams
-    if not info:  # DomainBed builds its MNIST datasets from the run's seed.
-        hparams = hparams | {"data_seed": args.seed} if args.dataset.endswith("MNIST") else hparams
-    holdout = info.spec.holdout_fraction if info else args.holdout_fraction
-    spec = RunSpec(
-        *(args.dataset, "ERM", args.test_envs, head.protocol, hparams),
-        trial_seed=args.trial_seed,
-        holdout_fraction=holdout,
-    )
-    return DataOrigin(spec, data_dir or args.data_dir, head.dataset_fingerprint)
+    classes: list[str] = []
+    input_shape: tuple[int, ...] = ()
+    own_predictions: bool = False
 
 
 def _subject(
@@ -73,35 +58,25 @@ def _subject(
     elif not (checkpoint := dict(history).get(choice.step, "")):
         # DomainBed keeps only the last model, so that is the one whose accuracy counts.
         choice, checkpoint = own_choice(run, last=True), str(folder.path / "model.pkl")
-    targets = head.args.test_envs
+    targets, baseline = head.args.test_envs, baseline_of(entry, group.entries, "ERM")
     columns = {
         "dataset": name,
         "algorithm": entry.label,
-        "target": "+".join(group.domains[env] for env in targets),
+        "target": target_name(group.domains, targets),
         "trial": head.args.trial_seed,
         "run": folder.path.name,
         "step": choice.step,
         "target_accuracy": choice.accuracy(targets),
         "run_digest": run.digest(),
+        "_method": entry.algorithm,
+        "_baseline": baseline.label if baseline else "",
     }
-    baseline = baseline_of(entry, group.entries, "ERM")
     sources = 1 if protocol_named(head.protocol).by_epochs else len(group.domains) - len(targets)
     # A training step costs about three forward passes.
     seconds = (head.step_time or 0) / (3 * sources * head.hparams.get("batch_size", 32))
     probe = str(folder.gradient_spectra) if folder.gradient_spectra.exists() else ""
-    return Subject(
-        _source(run, data_dir), columns, run.path, checkpoint, history, probe,
-        baseline.label if baseline else "", seconds,
-    )  # fmt: skip
-
-
-def _chosen_runs(group: Group) -> Iterator[tuple[Entry, Run]]:
-    rule = allowed_rules(group)[0]
-    for layout in layouts_of(group):
-        for entry, targets in layout.planned.items():
-            if not entry.superseded:
-                for held in dict.fromkeys(target.held for target in targets):
-                    yield from ((entry, pick.run) for pick in choose(entry, held, rule).values())
+    origin = DataOrigin.of(run, data_dir)
+    return Subject(origin, columns, run.path, checkpoint, history, probe, seconds)
 
 
 def find_models(
@@ -114,14 +89,11 @@ def find_models(
     alone = len(collection.runs) == 1 and Path(collection.runs[0].path) in {
         Path(folder).expanduser().resolve() for folder in input_dirs
     }
-    for number, group in enumerate(groups, start=1):
-        name = group.dataset_title
-        if sum(other.dataset_title == name for other in groups) > 1:
-            name += f" ({number}: {group.benchmark.protocol})"
+    for name, group in zip(dataset_names(groups), groups, strict=True):
         if every_run or alone:
             runs = [(entry, run) for entry in group.entries for run in entry.runs]
         else:
-            runs = list(_chosen_runs(group))
+            runs = [(entry, pick.run) for entry, pick in reported_picks(group)]
         for entry, run in runs:
             if not run.overwritten:
                 subjects.append(_subject(group, entry, run, name, data_dir, last))

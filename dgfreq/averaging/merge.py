@@ -17,6 +17,7 @@ from dgfreq.networks.modes import set_precision
 from dgfreq.records import FORMAT_VERSION, RunFolder, RunInfo
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
+from dgfreq.sweeps.titles import describe_run
 from dgfreq.training import checkpoints, hardware, reference
 from dgfreq.training.ensemble import Ensemble
 from dgfreq.training.experiment import Experiment
@@ -92,6 +93,12 @@ def _average(
     mean, kept = greedy_choice(members, validation if greedy else lambda *_: 0.0)
     install(mean, len(kept))
     return [files[index] for index in kept]
+
+
+def describe_task(payload: Any, folder: Path) -> str:
+    merge = msgspec.convert(payload, Merge)
+    title = f"{merge.spec.row_name or merge.spec.algorithm} ({merge.method})"
+    return describe_run(title, merge.spec, folder)
 
 
 def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:

@@ -47,7 +47,7 @@ def _problem(runs: list[Run], method: str) -> str:
     if any(np.isnan(_validation(run)) for run in runs):
         return "its runs have no validation data by which to choose their checkpoints"
     if not all(RunFolder(run.path).checkpoint("selected").exists() for run in runs):
-        return "its runs kept no checkpoints. Launch without --skip_model_save"
+        return "its runs lack checkpoints, after --skip_model_save or `sweep prune`"
     starts = {run.head.start for run in runs}
     if method != "ensemble" and (len(starts) > 1 or "" in starts):
         return (
@@ -64,7 +64,7 @@ def _merges_of(
     for (trial, held), draws in sorted(entry.index.items()):
         runs = [run for _, run in sorted(draws.items()) if Path(run.path).parent == root]
         # Runs that hold out one more domain serve only leave-one-domain-out selection.
-        if len(runs) < 2 or len(held) > fewest:
+        if len(runs) < 2 or (len(held) > fewest and not runs[0].for_single_source):
             continue
         if problem := _problem(runs, method):
             problems.append(f"{entry.label} is left out: {problem}.")
@@ -123,7 +123,11 @@ def enter(root: Path, merges: dict[str, Merge]) -> None:
         manifest.replaced -= merges.keys()
         for name, merge in merges.items():
             planned = manifest.runs.get(merge.members[0], merge.spec)
-            manifest.runs[name] = msgspec.structs.replace(merge.spec, code=planned.code)
+            manifest.runs[name] = msgspec.structs.replace(
+                merge.spec, code=planned.code, row_name=planned.row_name
+            )
             manifest.averages[name] = merge.place
+            if merge.members[0] in manifest.single_source:
+                manifest.single_source.add(name)
         supersede(manifest, stored)
         manifest.save(root)

@@ -78,6 +78,10 @@ def main(argv: Sequence[str] | None) -> int:
     return 0
 
 
+def describe_task(argv: list[str], folder: Path) -> str:
+    return f"DomainBed's run in {folder.name}"
+
+
 def run_task(argv: list[str], site: Site, folder: Path, stop: StopFlag) -> None:
     # DomainBed would fall back to the CPU. In a child, the check leaves nothing on the GPU.
     in_child(lambda: str(choose_device(site.device)))

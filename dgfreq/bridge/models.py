@@ -22,8 +22,11 @@ from dgfreq.registry import ALGORITHMS
 class UpstreamModel(nn.Module):
     """From pixels in [0, 1] to the logits of DomainBed's `predict`."""
 
-    def __init__(self, normalize: Normalize, method: Any) -> None:
+    def __init__(
+        self, normalize: Normalize, method: Any, input_shape: tuple[int, ...], num_classes: int
+    ) -> None:
         super().__init__()
+        self.input_shape, self.num_classes = input_shape, num_classes
         self.normalize, self.method = normalize, method
 
     def forward(self, images: Tensor) -> Tensor:
@@ -90,4 +93,4 @@ def load_upstream(path: Path) -> nn.Module:
     except RuntimeError as error:
         raise UserError(f"{path} does not fit your checkout's {name}: {str(error)[:300]}") from None
     normalization = NORMALIZATIONS[input_normalization(shape, hparams)]
-    return UpstreamModel(Normalize(normalization, shape[0]), method)
+    return UpstreamModel(Normalize(normalization, shape[0]), method, *sizes[:2])

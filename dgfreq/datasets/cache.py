@@ -18,19 +18,26 @@ from dgfreq.datasets.progress import progress
 from dgfreq.datasets.stores import ArrayImages, RaggedImages
 from dgfreq.datasets.streaming import Packer, StreamedImages
 from dgfreq.errors import DatasetError, UserError, counted, listing
-from dgfreq.files import atomic, cache_folder, digest, lock_on, make_writable_folder
+from dgfreq.files import atomic, cache_folder, digest, lock_on, make_writable_folder, write_json
 
 # Part of every key. Raise it when decoding or a generated dataset changes.
 _VERSION = 5
 _BLOCK = 32
+TITLE_FILE = "dataset.json"
 # The share of truncated files above which a benchmark is a damaged copy.
 _MOST_TRUNCATED = 0.01
 
 Index = dict[str, Any]
 
 
-def _entry(key: Sequence[Any], write: Callable[[BinaryIO], Index]) -> tuple[Index, np.ndarray]:
-    """An entry's index and flat pixels. Of the jobs that miss it together, one calls `write`."""
+def _entry(
+    title: str, key: Sequence[Any], write: Callable[[BinaryIO], Index]
+) -> tuple[Index, np.ndarray]:
+    """An entry's index and flat pixels. Of the jobs that miss it together, one calls `write`.
+
+    Args:
+        title: of the dataset, by which `dgfreq cache` lists the entry.
+    """
     folder = cache_folder() / digest(_VERSION, *key)
     index_path, pixels_path = folder / "index.npz", folder / "pixels.bin"
 
@@ -48,6 +55,7 @@ def _entry(key: Sequence[Any], write: Callable[[BinaryIO], Index]) -> tuple[Inde
             if (index := read()) is None:
                 for leftover in folder.glob(".*.tmp"):
                     leftover.unlink()
+                write_json(folder / TITLE_FILE, title)
                 with atomic(pixels_path) as file:
                     index = write(file) | {"bytes": file.tell()}
                 with atomic(index_path) as file:
@@ -58,7 +66,7 @@ def _entry(key: Sequence[Any], write: Callable[[BinaryIO], Index]) -> tuple[Inde
 
 
 def cached(key: Sequence[Any], build: Callable[[], Data]) -> Data:
-    """`build()`, which gives images of one size, made once for each `key`."""
+    """`build()`, which gives images of one size, made once for each `key`: a name, and more."""
 
     def write(file: BinaryIO) -> Index:
         data = build()
@@ -68,7 +76,7 @@ def cached(key: Sequence[Any], build: Callable[[], Data]) -> Data:
         index = {"shape": data.images.array.shape, "checksums": data.images.checksums}
         return index | {name: getattr(data, name) for name in fields}
 
-    index, flat = _entry(key, write)
+    index, flat = _entry(str(key[0]), key, write)
     sizes, classes = (np.asarray(index[name]).tolist() for name in ("domain_sizes", "classes"))
     images = ArrayImages(flat.reshape(index["shape"]))
     images.checksums = index["checksums"]
@@ -200,7 +208,9 @@ def load_files(
     paths = [path for domain in domains for path, _ in domain]
     side = stored_side(dataset.hparams["image_size"])
     key = ("files", side, str(size_limit()), file_stamps(paths))
-    index, flat = _entry(key, lambda file: _decode_all(dataset.title, paths, side, file))
+    index, flat = _entry(
+        dataset.title, key, lambda file: _decode_all(dataset.title, paths, side, file)
+    )
     shapes = index["shapes"]
     images: StreamedImages | ArrayImages | RaggedImages
     if "kept" in index:

@@ -88,7 +88,7 @@ class CIFAR10(ImageFolderDomains):
             return data
         classes = self.LABELS or [str(label) for label in range(self.NUM_CLASSES)]
         data = cached(
-            ["cifar", file_stamps(files)],
+            [f"CIFAR{self.NUM_CLASSES}", file_stamps(files)],
             lambda: Data.from_arrays(read_batches(files, self.NUM_CLASSES), classes),
         )
         data.partial = self.tolerate(

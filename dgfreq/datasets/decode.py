@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import io
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dgfreq.errors import DatasetError
+from dgfreq.files import usable_cores
 
-DECODE_THREADS = min(
-    16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-)
+DECODE_THREADS = min(16, usable_cores())
 _MAX_ASPECT = 3
 # Shrinking takes four times as long as decoding, so an image is kept whole unless shrinking would
 # save more than half of its pixels. That spares the web's usual 500 x 375 and 640 x 480.

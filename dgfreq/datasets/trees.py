@@ -15,7 +15,7 @@ from dgfreq.errors import DatasetError, counted, listing
 from dgfreq.files import is_system_file
 
 # What marks a folder that dgfreq or DomainBed wrote. It may hold figures.
-_OUTPUT_MARKS = {".dgfreq", "run.json", "results.jsonl"}
+OUTPUT_MARKS = {".dgfreq", "run.json", "results.jsonl"}
 _TEXT_SUFFIXES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", "readme", "license")
 
 
@@ -66,7 +66,7 @@ def holds_images(folder: Path) -> bool:
     """Whether there is any image below a folder, other than in the output of runs."""
     seen = set()  # Links may form a loop.
     for path, folders, files in os.walk(folder, followlinks=True):
-        if _OUTPUT_MARKS.intersection(folders + files) or os.path.realpath(path) in seen:
+        if OUTPUT_MARKS.intersection(folders + files) or os.path.realpath(path) in seen:
             folders.clear()
         elif any(map(layout.is_image, files)):
             return True

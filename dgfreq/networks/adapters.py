@@ -1,26 +1,15 @@
 """What other libraries add to a network: a head from text (open_clip), and LoRA (peft)."""
 
-import importlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dgfreq.errors import UserError
+from dgfreq.errors import UserError, library
 from dgfreq.files import atomic, cache_folder, digest
 from dgfreq.networks.backbone import Backbone
-
-
-def _library(name: str, extra: str, needed_by: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise UserError(
-            f'{needed_by} needs {name}. In dgfreq\'s folder, run: pip install ".[{extra}]"'
-        ) from None
 
 
 def text_head(hub_id: str, prompt: str, classes: Sequence[str]) -> Tensor:
@@ -30,7 +19,7 @@ def text_head(hub_id: str, prompt: str, classes: Sequence[str]) -> Tensor:
     texts = [prompt.replace("{}", name.replace("_", " ")) for name in classes]
     path = cache_folder() / "text_heads" / f"{digest(hub_id, texts)}.npy"
     if not path.exists():
-        open_clip = _library("open_clip", "clip", '"head_init": "text"')
+        open_clip = library("open_clip", "clip", '"head_init": "text"')
         try:
             with torch.random.fork_rng(devices=[]):  # A run's draws must not depend on this cache.
                 model = open_clip.create_model(f"hf-hub:{hub_id}", require_pretrained=True).eval()
@@ -50,7 +39,7 @@ def text_head(hub_id: str, prompt: str, classes: Sequence[str]) -> Tensor:
 
 def add_lora(backbone: Backbone, rank: int) -> None:
     """Low-rank updates of the linear layers in its attention. Nothing else in it trains."""
-    peft = _library("peft", "lora", '"trainable": "lora"')
+    peft = library("peft", "lora", '"trainable": "lora"')
     inside = {part for module in backbone.attention_modules() for part in module.modules()}
     names = [
         k for k, m in backbone.body.named_modules() if isinstance(m, nn.Linear) and m in inside

@@ -24,7 +24,7 @@ class Architecture:
 
     Attributes:
         make: from the input's (C, H, W) to the backbone.
-        make_clip: likewise, with CLIP's projection to the space of text at its end.
+        make_with_head: likewise, with the last layer of its weights. CLIP's leads to text's space.
         hub_id: the repository of its weights, which for CLIP has the text tower too.
         weights: timm's full name for the weights that it starts from, or None for random ones.
         normalization: the mean and deviation that those weights were trained with.
@@ -41,7 +41,7 @@ class Architecture:
     domainbed_dropout: bool = True
     replayable: bool = True
     definition: Any = None
-    make_clip: Callable[[Sequence[int]], Backbone] | None = None
+    make_with_head: Callable[[Sequence[int]], Backbone] | None = None
     hub_id: str = ""
 
 
@@ -131,7 +131,13 @@ def _timm_backbone(
         settings["pretrained_cfg_overlay"] = {"file": file, "custom_load": custom}
     if config and config.fixed_input_size:
         settings["img_size"] = input_shape[1]
-    body: Any = timm.create_model(name, pretrained, **settings)
+    return as_backbone(timm.create_model(name, pretrained, **settings))
+
+
+def as_backbone(body: Any) -> Backbone:
+    """A timm model, with its stages."""
+    import timm
+
     stages = [entry["module"] for entry in getattr(body, "feature_info", ())][-4:]
     stem = ("conv1", "maxpool") if isinstance(body, timm.models.ResNet) else ()
     return Backbone(body, stages, stem)
@@ -156,7 +162,7 @@ def architecture_named(name: str, pretrained: bool) -> Architecture:
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     return Architecture(
         make=functools.partial(_timm_backbone, name, pretrained, 0),
-        make_clip=functools.partial(_timm_backbone, name, pretrained, config.num_classes),
+        make_with_head=functools.partial(_timm_backbone, name, pretrained, config.num_classes),
         hub_id=config.hf_hub_id or "",
         weights=name if pretrained else None,
         normalization=(tuple(config.mean), tuple(config.std)),

@@ -63,7 +63,7 @@ class Featurizer(nn.Module):
         self.normalize = Normalize(normalization_of(hparams), input_shape[0])
         # A head from text compares unit vectors in the space that images and text share.
         self.unit_length = hparams.get("head_init") == "text"
-        if not (make := architecture.make_clip if self.unit_length else architecture.make):
+        if not (make := architecture.make_with_head if self.unit_length else architecture.make):
             raise UserError(
                 f'"head_init": "text" needs a CLIP backbone, not {hparams["backbone"]}.'
             )
@@ -128,6 +128,7 @@ class Network(nn.Module):
         self, input_shape: Sequence[int], num_classes: int, hparams: Mapping[str, Any]
     ) -> None:
         super().__init__()
+        self.input_shape, self.num_classes, self.hparams = tuple(input_shape), num_classes, hparams
         self.featurizer = Featurizer(input_shape, hparams)
         self.classifier = _classifier(self.featurizer.n_outputs, num_classes, hparams)
 

@@ -43,7 +43,7 @@ def accuracy_table(evidence: Evidence, baseline: str) -> Table:
         cells |= seeds_and_draws([cells[target.name] for target in layout.targets])
         rows.append(evidence.row(entry, cells))
     table = evidence.table("accuracy", "accuracy (%)", [*columns, SEEDS, DRAWS], rows)
-    table.plotted = list(columns)
+    table.plotted = table.ranked = list(columns)
     table.notes = _notes(evidence, table)
     if not evidence.group.example.head.probe:
         add_comparison(table, evidence, baseline)

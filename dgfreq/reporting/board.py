@@ -1,6 +1,6 @@
 """Assembling a leaderboard."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dgfreq.errors import UserError, counted, suggest
@@ -12,23 +12,25 @@ from dgfreq.reporting.evidence import Evidence
 from dgfreq.reporting.grouping import Group, group_runs
 from dgfreq.reporting.layouts import Layout, layouts_of
 from dgfreq.reporting.marks import marks_of_runs
+from dgfreq.reporting.overall import DatasetResults, overall_tables
 from dgfreq.reporting.published import add_published
 from dgfreq.reporting.runs import collect
 from dgfreq.reporting.selection import RULES, allowed_rules
-from dgfreq.reporting.tables import Leaderboard, Table
+from dgfreq.reporting.tables import Leaderboard, statistics_note
 
 _DETAILS = {
     "bands": details.bands,
     "mce": details.mce,
     "ablation": details.ablation,
+    "sources": details.sources,
     "differences": differences,
     "choices": details.choices,
     "cost": details.cost,
 }
-KINDS = ("accuracy", *_DETAILS)
-_USUAL = KINDS[:4]
+KINDS = ("accuracy", "overall", *_DETAILS)
+_USUAL = ("accuracy", "overall", "bands", "mce", "ablation", "sources")
 # The other kinds are made under the first rule alone.
-_UNDER_EVERY_RULE = ("differences", "choices")
+_UNDER_EVERY_RULE = ("sources", "differences", "choices")
 _NO_PAIRS = (
     "Leave-one-domain-out validation needs runs that hold out two domains: launch again without "
     "--single_test_envs."
@@ -55,25 +57,15 @@ def _rules_for(
     return rules, notes
 
 
-def _statistics_note(tables: Sequence[Table]) -> Iterator[str]:
-    cells = [cell for table in tables for cell in table.cells()]
-    parts = []
-    if any(len(cell.values) > 1 for cell in cells):
-        parts.append("± is DomainBed's standard error over seeds.")
-    if any(cell.difference and cell.difference.low is not None for cell in cells):
-        parts.append("Brackets hold the 95% interval of a difference paired by seed.")
-    if parts:
-        yield " ".join(parts)
-
-
 def _tables_of(
     group: Group,
     rules: Sequence[str] | None,
     kinds: Sequence[str],
     baseline: str,
     indicators: Indicators | None,
-) -> Leaderboard:
-    board, marks = Leaderboard([], []), marks_of_runs(group)
+    published: bool,
+) -> tuple[Leaderboard, list[DatasetResults]]:
+    board, marks, results = Leaderboard([], []), marks_of_runs(group), []
     for layout in layouts_of(group):
         own_rules, notes = _rules_for(group, layout, rules)
         board.notes += notes
@@ -88,7 +80,12 @@ def _tables_of(
                     board.tables += make(evidence, main)
             if indicators and first:
                 add_indicators(main, evidence, indicators)
-    return board
+            results.append(DatasetResults(evidence, main))
+    if published:
+        unlisted = [] if "accuracy" in kinds else [main for _, main in results]
+        for table in (*board.tables, *unlisted):
+            add_published(table, group)
+    return board, results
 
 
 def _check_names(what: str, names: Iterable[str], known: Iterable[str]) -> None:
@@ -108,12 +105,14 @@ def leaderboard(
 
     Args:
         rules: keys of `RULES`, or "usual" for the protocol's own; by default all that apply.
-        kinds: some of `KINDS`; by default the first four.
+        kinds: some of `KINDS`; by default all but differences, choices and cost.
         baseline: an algorithm or a row's label; by default ERM, where it has run.
         published: add the papers' figures.
         diagnostics: an output folder of `dgfreq analyze`, whose indicators become columns. True
             means each sweep's own.
     """
+    # The table of datasets is worth showing unasked only if there are several.
+    fewest_datasets = 1 if kinds and set(kinds) != set(KINDS) else 2
     kinds = kinds or ((*_USUAL, "differences") if baseline else _USUAL)
     _check_names("selection rule", rules or (), [*RULES, "usual"])
     _check_names("table", kinds, KINDS)
@@ -132,15 +131,16 @@ def leaderboard(
     tables, notes = [], collection.notes
     for (dataset, state), count in sorted(waiting.items()):
         notes.append(f"{dataset} has no table yet for {counted(count, f'{state} run')}.")
+    results = []
     for group in groups:
-        own = _tables_of(group, rules, kinds, baseline or "ERM", indicators)
-        if published:
-            for table in own.tables:
-                add_published(table, group)
+        own, own_results = _tables_of(group, rules, kinds, baseline or "ERM", indicators, published)
         tables += own.tables
         notes += own.notes
+        results += own_results
+    if "overall" in kinds:
+        tables += overall_tables(results, baseline or "ERM", fewest_datasets)
     if published and not any(row.quoted for table in tables for row in table.rows):
         notes.append("No published figures match these datasets, protocols and backbones.")
     if not (tables or notes):
         notes.append("These runs give none of the tables that were asked for.")
-    return Leaderboard(tables, [*dict.fromkeys(notes), *_statistics_note(tables)])
+    return Leaderboard(tables, [*dict.fromkeys(notes), *statistics_note(tables)])

@@ -13,7 +13,7 @@ from dgfreq.reporting.tables import Cell, Row, Table, paired_difference, span
 def _disagreements(entry: Entry, other: Entry) -> list[str]:
     """The settings that both rows have, with different values."""
     own, theirs = (e.settings | code_settings(e) for e in (entry, other))
-    names = (own.keys() & theirs.keys()) - {"code"}
+    names = (own.keys() & theirs.keys()) - {"code", "choice"}
     return sorted(name for name in names if own[name] != theirs[name])
 
 
@@ -48,7 +48,7 @@ def baseline_of(entry: Entry, entries: Sequence[Entry], baseline: str) -> Entry 
     return min(rows, key=distance, default=None)
 
 
-def _difference_cell(own: Cell, baseline: Cell) -> Cell:
+def difference_cell(own: Cell, baseline: Cell) -> Cell:
     if gap := paired_difference(own, baseline):
         return Cell(text=str(gap), marks=gap.marks, draws=own.draws, difference=gap)
     return Cell(marks={*own.marks, *baseline.marks} - {UNEQUAL})
@@ -90,7 +90,7 @@ def add_comparison(table: Table, evidence: Evidence, baseline: str) -> None:
             row.cells[name].difference = paired_difference(row.cells[name], rows[other].cells[name])
         if common := [t for t in layout.planned[entry] if t in layout.planned[other]]:
             own, theirs = evidence.accuracy(entry, common), evidence.accuracy(other, common)
-            cell = row.cells[column] = _difference_cell(own, theirs)
+            cell = row.cells[column] = difference_cell(own, theirs)
             if cell.difference and len(common) < len(layout.targets):
                 cell.text += f" on {', '.join(target.name for target in common)}"
     if baselines:
@@ -106,7 +106,7 @@ def differences(evidence: Evidence, main: Table) -> Iterator[Table]:
     for entry, row in zip(evidence.entries, main.rows, strict=True):
         if row.baseline:
             other = by_label[row.baseline]
-            cells = {c: _difference_cell(row.cells[c], other.cells[c]) for c in main.plotted}
+            cells = {c: difference_cell(row.cells[c], other.cells[c]) for c in main.plotted}
             pairs = span(cell.difference.pairs for cell in cells.values() if cell.difference)
             cells[SEEDS] = Cell(text=pairs)
             cells[DRAWS] = Cell(text=f"{row.cells[DRAWS].text} vs {other.cells[DRAWS].text}")

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dgfreq.reporting.evidence import Evidence, seeds_and_draws
-from dgfreq.reporting.labels import describe, show, value_of
-from dgfreq.reporting.layouts import DRAWS, SEEDS
+from dgfreq.reporting.labels import describe, rounded, show, value_of
+from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS, Target, column_names
 from dgfreq.reporting.runs import Run, distinct_names
-from dgfreq.reporting.selection import Pick
+from dgfreq.reporting.selection import RULES, Pick
 from dgfreq.reporting.tables import Cell, Table
 from dgfreq.schema import Record
 
@@ -31,7 +31,7 @@ def _test_sets(
         cells = {name: evidence.cell(entry, held, reader(name)) for name in columns}
         rows.append(evidence.row(entry, cells | seeds_and_draws(list(cells.values()))))
     table = evidence.table(kind, what, [*columns, SEEDS, DRAWS], rows)
-    table.plotted = columns
+    table.plotted = table.ranked = columns
     if any(row.cells[name].mean is None for row in rows for name in columns):
         table.notes.append("A dash was not measured.")
     yield table
@@ -76,7 +76,31 @@ def ablation(evidence: Evidence, main: Table) -> Iterator[Table]:
             cells = {name: Cell(text=texts[number]) for name, texts in varied.items()}
             lines.append(evidence.row(entry, cells | {c: rows[entry].cells[c] for c in results}))
             lines[-1].baseline = rows[entry].baseline
-        yield evidence.table("ablation", f"{algorithm} ablation", [*varied, *results], lines)
+        table = evidence.table("ablation", f"{algorithm} ablation", [*varied, *results], lines)
+        table.ranked = results
+        yield table
+
+
+def sources(evidence: Evidence, main: Table) -> Iterator[Table]:
+    """For runs that train on one domain each: a row per source, and a column per target."""
+    names, targets = column_names(evidence.group), evidence.layout.targets
+    if len(names) < 3 or len(targets[0].held) != len(names) - 1:
+        return
+    rows = []
+    for held in dict.fromkeys(target.held for target in targets):
+        (source,) = (name for env, name in enumerate(names) if env not in held)
+        own = [Target(names[env], held, (env,)) for env in held]
+        for entry in (entry for entry in evidence.entries if held in entry.held_sets):
+            cells = {target.name: evidence.accuracy(entry, [target]) for target in own}
+            cells |= seeds_and_draws(list(cells.values()))
+            cells |= {source: Cell(text=""), AVERAGE: evidence.accuracy(entry, own)}
+            rows.append(row := evidence.row(entry, cells))
+            row.label += f" from {source}"
+            row.contest = None if row.contest is None else source
+    table = evidence.table("sources", "", [*names, AVERAGE, SEEDS, DRAWS], rows)
+    table.title = f"{table.dataset}: accuracy (%) by source and target, by {RULES[evidence.rule]}"
+    table.ranked = [*names, AVERAGE]
+    yield table
 
 
 def choices(evidence: Evidence, main: Table) -> Iterator[Table]:
@@ -94,7 +118,7 @@ def choices(evidence: Evidence, main: Table) -> Iterator[Table]:
                 rows.append(evidence.row(entry, empty))
             for env, pick in ((env, pick) for env in target.envs for pick in picks):
                 head, domain = pick.run.head, evidence.group.domains[env]
-                values = {k: head.hparams.get(k) for k in drawn or ("lr", "batch_size")}
+                values = {k: rounded(head.hparams.get(k)) for k in drawn or ("lr", "batch_size")}
                 texts = {
                     "Domain": domain if len(target.envs) == 1 else f"{domain} {target.name}",
                     "Trial": head.args.trial_seed,
@@ -105,7 +129,7 @@ def choices(evidence: Evidence, main: Table) -> Iterator[Table]:
                     "Drawn values": describe(values),
                 }
                 cells = {column: Cell(text=str(text)) for column, text in texts.items()}
-                cells["Accuracy"] = Cell(100 * pick.accuracy([env]), marks=marks)
+                cells["Accuracy"] = Cell(100 * pick.accuracy([env]), marks=marks, picks=[pick])
                 rows.append(evidence.row(entry, cells))
     yield evidence.table("choices", "chosen runs and checkpoints", columns, rows)
 

@@ -19,6 +19,13 @@ INDICATORS = {
     "phase_reliance": "Phase reliance",
 }
 ANALYSED = "Analysed"
+INDICATOR_TERMS = {
+    "Low-band reliance": "accuracy on low-pass images, as a share of clean accuracy",
+    "High-band reliance": "accuracy on high-pass images, as a share of clean accuracy",
+    "Gradient centroid": "the mean frequency of the loss's gradient, in cycles per pixel",
+    "Phase reliance": "accuracy with another class's amplitude, as a share of clean accuracy",
+    ANALYSED: "how many of the row's models these means are over",
+}
 _FILE = "indicators.csv"
 
 

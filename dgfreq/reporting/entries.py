@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,9 +41,11 @@ class Entry:
     Attributes:
         settings: the values that they all share.
         overrides: the names of the settings that their commands chose.
-        searched: the names of the hyperparameters that were left to the search.
+        searched: the names of the hyperparameters that were left to the search or set by target.
         members: those that have records, whether finished or not.
         repeat: from 1, if other runs of the same experiment and seeds gave other results.
+        name: what its sweep file calls it.
+        shown: the settings that its label names, or would without that name.
         runs: the finished members, without copies.
         index: those, by trial and held-out domains, and then by draw.
     """
@@ -56,7 +58,9 @@ class Entry:
     superseded: bool = False
     members: list[Run] = field(default_factory=list)
     repeat: int = 0
+    name: str = ""
     label: str = ""
+    shown: dict[str, Any] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     index: dict[tuple[Trial, Held], dict[int, Run]] = field(default_factory=dict)
     missing: list[Missing] = field(default_factory=list)
@@ -112,7 +116,9 @@ def _fixed_settings(head: Record, searched: Iterable[str]) -> dict[str, Any]:
     settings = head.settings()
     settings["backbone"], settings["weights"] = head.backbone.partition(".")[0], head.weights
     settings["precision"], settings["trainer"] = head.precision, "dgfreq"
-    for name in searched:
+    if head.choice:
+        settings["choice"] = head.choice
+    for name in {*searched, *head.by_target}:
         settings.pop(name, None)
         if name == "backbone":
             del settings["weights"]
@@ -128,7 +134,8 @@ def _entry(search: _RowKey, members: list[Run]) -> Entry:
     # Draw 0 may have been launched by the command of another row.
     own = [run for run in members if run.head.args.hparams_seed] or members
     settings = NEUTRAL | msgspec.json.decode(search.settings)
-    settings = {name: value for name, value in settings.items() if name not in search.searched}
+    varying = {*search.searched, *own[0].head.by_target}
+    settings = {name: value for name, value in settings.items() if name not in varying}
     overrides: set[str] = set()
     for text in {run.head.args.hparams for run in own}:
         overrides.update(overrides_in(text))
@@ -136,7 +143,8 @@ def _entry(search: _RowKey, members: list[Run]) -> Entry:
         settings["recipe"] = min(str(run.head.hparams.get("recipe")) for run in own)
     if any(run.head.args.checkpoint_freq for run in own):
         overrides.add("checkpoint_freq")
-    searched = frozenset(name for run in own for name in run.head.searched)
+    searched = frozenset(name for run in own for name in run.head.searched) | varying
+    names = Counter(run.plan.row_name for run in own if run.plan and run.plan.row_name)
     return Entry(
         search.algorithm,
         settings,
@@ -145,6 +153,7 @@ def _entry(search: _RowKey, members: list[Run]) -> Entry:
         members[0].head.code,
         search.superseded,
         members,
+        name=max(sorted(names), key=names.__getitem__, default=""),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dgfreq.reporting import upstream
 from dgfreq.reporting.entries import Entry, Held, Trial
 from dgfreq.reporting.grouping import Group
-from dgfreq.reporting.labels import describe
+from dgfreq.reporting.labels import definition, describe
 from dgfreq.reporting.layouts import DRAWS, SEEDS, Layout, Target
 from dgfreq.reporting.marks import CHANCE, UNEQUAL, Mark
 from dgfreq.reporting.selection import RULES, Pick, choose, source_validation
@@ -67,7 +67,8 @@ class Evidence:
         values = {trial: read(pick) for trial, pick in picks.items()}
         known = {trial: v for trial, v in values.items() if v is not None and v == v}
         draws = {(trial, held): picks[trial].draws for trial in known}
-        return Cell.over(known, marks=self.marks[entry][held], draws=draws)
+        chosen = [picks[trial] for trial in known]
+        return Cell.over(known, marks=self.marks[entry][held], draws=draws, picks=chosen)
 
     def accuracy(self, entry: Entry, targets: Sequence[Target]) -> Cell:
         """The mean over these targets, in percent."""
@@ -80,7 +81,12 @@ class Evidence:
     def row(self, entry: Entry, cells: dict[str, Cell]) -> Row:
         precision = None if entry.by_domainbed else entry.settings.get("precision")
         code = describe(dict(sorted(entry.code.items()))) or None
-        return Row(entry.label, entry.algorithm, cells, precision=precision, code=code)
+        row = Row(entry.label, entry.algorithm, cells, precision=precision, code=code)
+        if entry.superseded or self.group.example.head.probe:
+            row.contest = None
+        if entry.name:
+            row.definition = definition(entry)
+        return row
 
     def table(self, kind: str, what: str, columns: Iterable[str], rows: list[Row]) -> Table:
         benchmark, head = self.group.benchmark, self.group.example.head

@@ -10,29 +10,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dgfreq.cli import print_utf8
+from dgfreq.reporting import latex
 from dgfreq.reporting.board import leaderboard
 from dgfreq.reporting.marks import Mark
-from dgfreq.reporting.tables import Leaderboard, Table
+from dgfreq.reporting.tables import Leaderboard, Table, one_line
 
-FORMATS = ("text", "markdown", "latex", "csv", "json", "html")
+FORMATS = ("text", "markdown", "latex", "latex_document", "csv", "json", "html")
 _FIELDS = (
     *("table", "dataset", "protocol", "selection", "setting", "row", "algorithm", "column"),
     *("mean", "stderr", "seeds", "baseline", "difference", "difference_low", "difference_high"),
     *("quoted", "flags", "text", "draws_min", "draws_max", "difference_flags", "precision", "code"),
 )
-_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    "[": "{[}",
-    "*": "{*}",
-    "-": "-{}",
-    "±": r"$\pm$",
-}
 
 
 def _flags(marks: Iterable[Mark]) -> str:
@@ -89,8 +78,8 @@ def to_csv(rows: Iterable[Mapping[str, Any]], fields: Sequence[str]) -> str:
     return buffer.getvalue()
 
 
-def _one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
+def cells_as_csv(board: Leaderboard) -> str:
+    return to_csv(records(board), _FIELDS)
 
 
 def _width(text: str) -> int:
@@ -116,19 +105,19 @@ def _text(board: Leaderboard) -> str:
     blocks = [
         "\n".join(
             [
-                *map(_one_line, (table.title, table.setting, "")),
-                *("  ".join(line).rstrip() for line in _aligned(table, _one_line)),
-                *map(_one_line, notes),
+                *map(one_line, (table.title, table.setting, "")),
+                *("  ".join(line).rstrip() for line in _aligned(table, one_line)),
+                *map(one_line, notes),
             ]
         )
         for table, notes in board.with_notes()
     ]
-    return "\n\n".join(filter(None, [*blocks, "\n".join(map(_one_line, board.notes))]))
+    return "\n\n".join(filter(None, [*blocks, "\n".join(map(one_line, board.notes))]))
 
 
 def _markdown(board: Leaderboard) -> str:
     def escape(text: str) -> str:
-        text = _one_line(text).replace("&", "&amp;").replace("<", "&lt;")
+        text = one_line(text).replace("&", "&amp;").replace("<", "&lt;")
         return re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", text)
 
     blocks = []
@@ -139,41 +128,18 @@ def _markdown(board: Leaderboard) -> str:
     return "\n\n".join([*blocks, *map(escape, board.notes)])
 
 
-def _latex(board: Leaderboard) -> str:
-    def escape(text: str) -> str:
-        # pdfLaTeX stops at letters that its fonts lack, so those are shown by their code.
-        known = (
-            _LATEX.get(c, c if ord(c) < 256 else f"{{[}}U+{ord(c):04X}]") for c in _one_line(text)
-        )
-        return re.sub(r"-\{\}(?!-)", "-", "".join(known))
-
-    lines = [r"\documentclass{article}", r"\usepackage[T1]{fontenc}"]
-    lines += [r"\usepackage{booktabs,graphicx}", r"\begin{document}"]
-    for table, notes in board.with_notes():
-        header, *body = (" & ".join(map(escape, line)) + r" \\" for line in table.grid())
-        lines += ["", rf"\subsection*{{{escape(table.title)}}}", escape(table.setting), ""]
-        for start in range(0, len(body), 40):  # A box cannot break across pages.
-            lines += [
-                r"\medskip\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-                rf"\begin{{tabular}}{{l{'c' * len(table.columns)}}}",
-                *(r"\toprule", header, r"\midrule", *body[start : start + 40], r"\bottomrule"),
-                "\\end{tabular}}\n",
-            ]
-        lines += [f"{escape(note)}\n" for note in notes]
-    return "\n".join([*lines, *(f"{escape(note)}\n" for note in board.notes), r"\end{document}"])
-
-
 def render(board: Leaderboard, style: str = "text") -> str:
     """`style` is one of `FORMATS`."""
     if style == "csv":
-        return to_csv(records(board), _FIELDS).rstrip("\n")
+        return cells_as_csv(board).rstrip("\n")
     if style == "json":
         return json.dumps({"cells": records(board), "notes": _notes(board)}, indent=1)
     if style == "html":
         from dgfreq.reporting.page import page
 
         return page("Leaderboard", board)
-    return {"text": _text, "markdown": _markdown, "latex": _latex}[style](board)
+    writers = {"text": _text, "markdown": _markdown}
+    return (writers | {"latex": latex.tables, "latex_document": latex.document})[style](board)
 
 
 def print_board(board: Leaderboard, style: str = "text") -> None:
@@ -184,9 +150,7 @@ def print_board(board: Leaderboard, style: str = "text") -> None:
             text = text.replace(" ± ", "+/-").replace("±", "+/-")  # A cell keeps its width.
         print(text.encode(encoding, "backslashreplace").decode(encoding))
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    print(text)
-    if style == "csv":  # CSV has no place for them.
-        for note in _notes(board):
-            print(note, file=sys.stderr)
+    print_utf8(text)
+    # CSV has no place for these, and a paper would not show them.
+    for note in {"csv": _notes, "latex": latex.remarks}.get(style, lambda _: [])(board):
+        print(note, file=sys.stderr)

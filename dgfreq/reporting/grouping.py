@@ -1,6 +1,7 @@
 """Sorting runs into tables and rows, so that nothing unlike is pooled."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class Group:
     @property
     def dataset_title(self) -> str:
         """Copies of the same data may have had several names, and older runs record none."""
-        titles = {run.head.dataset_title for entry in self.entries for run in entry.runs}
+        titles = {run.head.dataset_title for entry in self.entries for run in entry.members}
         return min(filter(None, titles), default=self.benchmark.dataset)
 
 
@@ -121,13 +122,28 @@ def _group(benchmark: Benchmark, entries: list[Entry]) -> Group:
             _forget_what_finished_elsewhere(entry)
     entries = [entry for entry in entries if entry.runs or entry.missing]
     entries.sort(key=_position)
-    named = (entry.runs[0].head.domains for entry in entries if entry.runs)
+    named = (entry.members[0].head.domains for entry in entries if entry.members)
     unnamed = upstream.domain_names(benchmark.dataset, benchmark.envs)
     return Group(benchmark, entries, next(filter(None, named), unnamed), label_rows(entries))
 
 
-def group_runs(collection: Collection) -> tuple[list[Group], Counter[tuple[str, str]]]:
-    """The tables, and by dataset and state the number of runs whose table has no result yet."""
+def dataset_names(groups: Sequence[Group]) -> list[str]:
+    """A name for each benchmark, which no other has."""
+    titles = [group.dataset_title for group in groups]
+    return [
+        f"{title} ({number}: {group.benchmark.protocol})" if titles.count(title) > 1 else title
+        for number, (title, group) in enumerate(zip(titles, groups, strict=True), start=1)
+    ]
+
+
+def group_runs(
+    collection: Collection, with_unfinished: bool = False
+) -> tuple[list[Group], Counter[tuple[str, str]]]:
+    """The tables, and by dataset and state the number of runs whose table has no result yet.
+
+    Args:
+        with_unfinished: also group the runs of a benchmark on which none has finished.
+    """
     recorded, unrecorded = list(collection.runs), list(collection.unrecorded)
     for run in collection.incomplete:
         if _lacks_its_frequency(run):
@@ -139,7 +155,7 @@ def group_runs(collection: Collection) -> tuple[list[Group], Counter[tuple[str, 
     by_protocol = defaultdict(list)
     waiting: Counter[tuple[str, str]] = Counter()
     for benchmark, runs in sorted(_by_benchmark(recorded).items()):
-        if any(run.state == "done" for run in runs):
+        if with_unfinished or any(run.state == "done" for run in runs):
             tables[benchmark] = _entries(runs)
             by_protocol[benchmark.dataset, benchmark.protocol].append(tables[benchmark])
         else:

@@ -9,10 +9,23 @@ from typing import Any
 from dgfreq.reporting.entries import ALWAYS_NAMED, Entry, encode
 
 SEARCHED = "searched"
+# The settings that papers write after a method's name.
+_ADDITIONS = {
+    ("swad", True): "SWAD",
+    ("sma", True): "SMA",
+    ("average", "weights"): "weight average",
+    ("average", "greedy"): "greedy average",
+    ("average", "ensemble"): "ensemble",
+}
 
 
 def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def rounded(value: Any) -> Any:
+    """A drawn number has 17 digits, of which three tell."""
+    return float(f"{value:.3g}") if isinstance(value, float) and len(repr(value)) > 10 else value
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -32,6 +45,18 @@ def value_of(entry: Entry, name: str) -> Any:
     """A setting or a piece of code, as a label would name it. None if the row has no such thing."""
     known = code_settings(entry) | entry.settings
     return known.get(name, SEARCHED if name in entry.searched else None)
+
+
+def _additions(entry: Entry) -> dict[str, str]:
+    return {k: word for (k, value), word in _ADDITIONS.items() if entry.settings.get(k) == value}
+
+
+def title_of(entry: Entry, by_name: bool = True) -> str:
+    """Such as "ERM + SWAD". A sweep file's name stands for all but a later `dgfreq average`."""
+    additions = _additions(entry)
+    if entry.name and by_name:
+        return " + ".join([entry.name, *(v for k, v in additions.items() if k == "average")])
+    return " + ".join([entry.algorithm, *additions.values()])
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
@@ -56,6 +81,8 @@ def _shared(entries: Sequence[Entry]) -> dict[str, Any]:
 def _own(entry: Entry, shared: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: entry.settings.get(name) for name in _in_order(entry.named)}
     own = {k: v for k, v in values.items() if v is not None and shared.get(k) != v}
+    for name in _additions(entry):
+        own.pop(name, None)
     if own.get("trainer") == "dgfreq":
         del own["trainer"]
     if "backbone" in own and str(own.get("weights")).startswith(str(own["backbone"])):
@@ -94,7 +121,7 @@ def _tell_apart(alike: Sequence[Entry], own: dict[Entry, dict[str, Any]]) -> Non
                     own[entry][name] = value
 
 
-def _label(entry: Entry, own: Mapping[str, Any], number: int = 0) -> str:
+def label_of(entry: Entry, own: Mapping[str, Any], number: int = 0) -> str:
     words = [describe(own)] if own else []
     if entry.repeat:
         words.append(f"repeat {entry.repeat}")
@@ -102,7 +129,13 @@ def _label(entry: Entry, own: Mapping[str, Any], number: int = 0) -> str:
         words.append(f"row {number}")
     if entry.superseded:
         words.append("superseded")
-    return f"{entry.algorithm} ({', '.join(words)})" if words else entry.algorithm
+    return f"{title_of(entry)} ({', '.join(words)})" if words else title_of(entry)
+
+
+def definition(entry: Entry) -> str:
+    """What a row that its sweep file has named would be called otherwise."""
+    settings = f" ({describe(entry.shown)})" if entry.shown else ""
+    return f"{entry.label} is {title_of(entry, by_name=False)}{settings}."
 
 
 def label_rows(entries: Sequence[Entry]) -> dict[str, Any]:
@@ -110,16 +143,20 @@ def label_rows(entries: Sequence[Entry]) -> dict[str, Any]:
     shared = _shared(entries)
     own = {entry: _own(entry, shared) for entry in entries}
     _name_code(own)
+    for entry in entries:
+        entry.shown = own[entry]
+        if entry.name:
+            own[entry] = {}
     by_label = defaultdict(list)
     for entry in entries:
         if entry.members:
-            by_label[_label(entry, own[entry])].append(entry)
+            by_label[label_of(entry, own[entry])].append(entry)
     for alike in by_label.values():
         if len(alike) > 1:
             _tell_apart(alike, own)
     used: Counter[str] = Counter()
     for entry in entries:
-        plain = _label(entry, own[entry])
+        plain = label_of(entry, own[entry])
         used[plain] += 1
-        entry.label = plain if used[plain] == 1 else _label(entry, own[entry], used[plain])
+        entry.label = plain if used[plain] == 1 else label_of(entry, own[entry], used[plain])
     return shared

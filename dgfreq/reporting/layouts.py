@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dgfreq.protocols import protocol_named
-from dgfreq.reporting.entries import Entry, Held
+from dgfreq.reporting.entries import Entry, Held, place_of
 from dgfreq.reporting.grouping import Group
 
 AVERAGE, SEEDS, DRAWS = "Avg", "Seeds", "Draws"
@@ -52,11 +52,16 @@ def _results_of(entry: Entry, group: Group) -> set[Held]:
     if "leave_one_out" not in protocol_named(group.benchmark.protocol).rules:
         return entry.held_sets
     alone = {held[0] for held in entry.held_sets if len(held) == 1}
-    return {held for held in entry.held_sets if len(held) != 2 or alone.isdisjoint(held)}
+    asked = {place_of(run)[1] for run in entry.runs if run.for_single_source}
+    return asked | {held for held in entry.held_sets if len(held) != 2 or alone.isdisjoint(held)}
+
+
+def column_names(group: Group) -> list[str]:
+    return [f"{n} (domain)" if n in (AVERAGE, SEEDS, DRAWS) else n for n in group.domains]
 
 
 def _columns(sets: list[Held], group: Group) -> tuple[str, list[Target], int]:
-    names = [f"{n} (domain)" if n in (AVERAGE, SEEDS, DRAWS) else n for n in group.domains]
+    names = column_names(group)
 
     def sources(held: Held) -> str:
         return "+".join(name for env, name in enumerate(names) if env not in held)

@@ -14,7 +14,7 @@ from dgfreq.spec import RunSpec, canonical
 def _request(spec: RunSpec) -> bytes:
     """The part of a plan that decides its row."""
     lengths = spec.steps, spec.checkpoint_freq
-    what = spec.dataset, spec.protocol, spec.algorithm, spec.hparams, spec.code
+    what = spec.dataset, spec.protocol, spec.algorithm, spec.row_hparams(), spec.choice, spec.code
     return encode((what, lengths, spec.holdout_fraction, spec.precision))
 
 
@@ -42,10 +42,12 @@ def _closeness(run: Unrecorded, entry: Entry) -> tuple[bool, bool] | None:
     siblings = [other for other in entry.members if _flags_agree(spec, other.head)]
     # Draw 0 may have been launched by the command of another row.
     own = [other for other in siblings if other.head.args.hparams_seed] or siblings
-    asked = canonical(spec.hparams)
+    if entry.settings.get("choice", "") != spec.choice:
+        return None
+    asked = canonical(spec.row_hparams())
     same_words = any(
         overrides_in(other.head.args.hparams) == asked
-        or (other.plan and other.plan.hparams == asked)
+        or (other.plan and other.plan.row_hparams() == asked)
         for other in own
     )
     same_meaning = entry.overrides <= {*asked, "checkpoint_freq"} and all(
@@ -61,8 +63,8 @@ def _empty_entry(run: Unrecorded) -> Entry:
     spec = run.spec
     flags: dict[str, Any] = {"steps": spec.steps, "checkpoint_freq": spec.checkpoint_freq}
     flags["precision"] = None if spec.precision == "auto" else spec.precision
-    settings = canonical(spec.hparams) | {name: value for name, value in flags.items() if value}
-    return Entry(spec.algorithm, settings, frozenset(settings), code=spec.code)
+    settings = canonical(spec.row_hparams()) | {k: v for k, v in flags.items() if v}
+    return Entry(spec.algorithm, settings, frozenset(settings), code=spec.code, name=spec.row_name)
 
 
 def _rows_for(run: Unrecorded, tables: Sequence[list[Entry]]) -> list[Entry]:

@@ -33,6 +33,7 @@ def add_published(table: Table, group: Group) -> None:
                 if table.kind == "accuracy" and len(cells) > 1:
                     # Also the domains that this sweep leaves out.
                     table.columns = list(dict.fromkeys([*cells, *table.columns]))
-                table.rows.append(Row(label, line["row"].split(",")[0], cells, quoted=True))
+                algorithm = line["row"].split(",")[0]
+                table.rows.append(Row(label, algorithm, cells, quoted=True, contest=None))
     if len(table.rows) > before:
         table.notes.append("Quoted rows are the papers' own, from full recipes and whole datasets.")

@@ -34,6 +34,7 @@ class Results(NamedTuple):
         inside, outside: the accuracies on each domain's "in" and "out" split.
         diverged: whether a loss was not finite.
         fork_settings: of DomainBed's runs, the hyperparameters and the flags that a fork added.
+        lines: the records as they are in the file.
     """
 
     head: Record
@@ -43,6 +44,7 @@ class Results(NamedTuple):
     outside: np.ndarray
     diverged: bool
     fork_settings: dict[str, Any]
+    lines: bytes
 
 
 class _DomainBedLine(msgspec.Struct, gc=False):
@@ -119,7 +121,9 @@ def _results(content: bytes, path: str) -> Results:
         upgrade_record(head, table[:, 0].tolist())
     inside, outside = table[:, 2 : 2 + envs], table[:, 2 + envs :]
     diverged = None in [row.loss for row in rows]
-    return Results(head, table[:, 0], table[:, 1], inside, outside, diverged, fork_settings)
+    return Results(
+        head, table[:, 0], table[:, 1], inside, outside, diverged, fork_settings, content
+    )
 
 
 def _one_attempt_per_experiment(content: bytes) -> list[bytes]:

@@ -30,6 +30,7 @@ class Run:
         plan: its entry in its sweep's manifest.
         superseded: a later launch replaced it.
         withdrawn: its sweep no longer waits for it.
+        for_single_source: `--single_source` asked for it.
         overwritten: a later command was run in its folder, so the checkpoints are not its own.
     """
 
@@ -40,6 +41,7 @@ class Run:
     plan: RunSpec | None = None
     superseded: bool = False
     withdrawn: bool = False
+    for_single_source: bool = False
     overwritten: bool = False
 
     def outcome(self) -> bytes:
@@ -119,7 +121,8 @@ def _subfolders(folder: str) -> set[str]:
 class _Walk:
     """A walk through folders."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_lines: bool) -> None:
+        self.keeps_lines = keeps_lines
         self.runs: list[Run] = []
         self.unrecorded: list[Unrecorded] = []
         # By what is wrong, the places. Each kind of problem becomes one note.
@@ -169,7 +172,10 @@ class _Walk:
         plan = manifest.runs.get(name)
         standing = name in manifest.superseded, name in manifest.withdrawn
         if found:
-            runs = [Run(path, results.head, results, "done", plan, *standing) for results in found]
+            if not self.keeps_lines:
+                found = [results._replace(lines=b"") for results in found]
+            single = name in manifest.single_source
+            runs = [Run(path, own.head, own, "done", plan, *standing, single) for own in found]
             self._set_states(runs, done, torn)
             self.runs += runs
             if torn:
@@ -226,9 +232,9 @@ def _is_waited_for(run: Run | Unrecorded) -> bool:
     return run.state == "diverged" or not (run.superseded or run.withdrawn)
 
 
-def collect(folders: Iterable[Any]) -> Collection:
-    """Read every run in these folders and below them."""
-    found, manifests = _Walk(), {}
+def collect(folders: Iterable[Any], keeps_lines: bool = False) -> Collection:
+    """Read every run in these folders and below them. `Results.lines` stays empty unless asked."""
+    found, manifests = _Walk(keeps_lines), {}
     for folder in sorted({Path(folder).expanduser().resolve() for folder in folders}):
         if not folder.is_dir():
             raise UserError(f"--input_dir {folder} is not a folder.")

@@ -1,7 +1,9 @@
 """Tables as data, and their statistics."""
 
 import math
+import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +36,7 @@ class Cell:
     Attributes:
         values: the number for each trial.
         draws: by trial and held-out domains, the number of draws among which a run was chosen.
+        picks: the `selection.Pick`s that it comes from.
     """
 
     mean: float | None = None
@@ -43,6 +46,7 @@ class Cell:
     difference: Difference | None = None
     text: str = "-"
     digits: int = 1
+    picks: Sequence[Any] = ()
 
     @classmethod
     def over(cls, values: Mapping[Any, float], **fields: Any) -> "Cell":
@@ -66,6 +70,11 @@ class Cell:
 
 @dataclass
 class Row:
+    """Attributes:
+    contest: the rows that share it compete for the best value of a column. None does not compete.
+    definition: what the name stands for, if a sweep file has given it.
+    """
+
     label: str
     algorithm: str
     cells: dict[str, Cell]
@@ -73,11 +82,16 @@ class Row:
     quoted: bool = False
     precision: str | None = None
     code: str | None = None
+    contest: str | None = ""
+    definition: str = ""
 
 
 @dataclass
 class Table:
-    """`plotted` names the columns that hold its results, if they are worth a plot."""
+    """Attributes:
+    plotted: the columns that hold its results, if they are worth a plot.
+    ranked: the columns whose best values are shown in bold.
+    """
 
     kind: str
     dataset: str
@@ -89,6 +103,7 @@ class Table:
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
     plotted: list[str] = field(default_factory=list)
+    ranked: list[str] = field(default_factory=list)
 
     def grid(self) -> list[list[str]]:
         """The header and the rows, as text."""
@@ -97,6 +112,25 @@ class Table:
 
     def cells(self) -> Iterator[Cell]:
         return (row.cells[c] for row in self.rows for c in self.columns if c in row.cells)
+
+    def best(self) -> set[tuple[int, str]]:
+        """The row numbers and columns of the best values, as they are printed. Ties all count."""
+        sign = -1 if self.kind == "mce" else 1
+        contests: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+        for number, row in enumerate(self.rows):
+            for column in self.ranked:
+                cell = row.cells.get(column)
+                if row.contest is not None and cell and cell.mean is not None:
+                    contests[row.contest, column][number] = sign * round(cell.mean, cell.digits)
+        best = set()
+        for (_, column), values in contests.items():
+            if len(values) > 1:
+                top = max(values.values())
+                best |= {(number, column) for number, value in values.items() if value == top}
+        return best
+
+    def definitions(self) -> list[str]:
+        return list(dict.fromkeys(row.definition for row in self.rows if row.definition))
 
     def all_notes(self) -> list[str]:
         return legend(mark for cell in self.cells() for mark in cell.marks) + self.notes
@@ -111,9 +145,25 @@ class Leaderboard:
         """Each table, and those of its notes that no earlier table of its benchmark has."""
         said: set[tuple[str, str, str]] = set()
         for table in self.tables:
-            notes = [n for n in table.all_notes() if (table.dataset, table.setting, n) not in said]
+            notes = [*table.definitions(), *table.all_notes()]
+            notes = [n for n in notes if (table.dataset, table.setting, n) not in said]
             said.update((table.dataset, table.setting, note) for note in notes)
             yield table, notes
+
+
+def statistics_note(tables: Sequence[Table]) -> Iterator[str]:
+    cells = [cell for table in tables for cell in table.cells()]
+    parts = []
+    if any(len(cell.values) > 1 for cell in cells):
+        parts.append("± is DomainBed's standard error over seeds.")
+    if any(cell.difference and cell.difference.low is not None for cell in cells):
+        parts.append("Brackets hold the 95% interval of a difference paired by seed.")
+    if parts:
+        yield " ".join(parts)
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
 
 
 def span(counts: Iterable[int]) -> str:
@@ -150,4 +200,5 @@ def average(cells: Sequence[Cell]) -> Cell:
         marks.add(UNEVEN)
     values = {seed: statistics.fmean(cell.values[seed] for cell in cells) for seed in common}
     draws = {key: count for cell in cells for key, count in cell.draws.items()}
-    return Cell(statistics.fmean(means), values, marks, draws)
+    picks = list(dict.fromkeys(pick for cell in cells for pick in cell.picks))
+    return Cell(statistics.fmean(means), values, marks, draws, picks=picks)

@@ -17,6 +17,7 @@ class Sweep(msgspec.Struct, frozen=True):
     n_hparams_from: Count = 0
     n_trials: Positive = 3
     single_test_envs: bool = False
+    single_source: bool = False
     test_envs: list[int] = []
     hparams: dict[str, Any] = {}
     grid: dict[str, Any] = {}

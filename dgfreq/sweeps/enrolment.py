@@ -137,10 +137,12 @@ class Enrolment:
                 continue
             if manifest.runs.get(name, spec) != spec and self._has_started(name):
                 short += _keeps_less(manifest.runs[name], spec)
-                spec = manifest.runs[name]
+                spec = msgspec.structs.replace(manifest.runs[name], row_name=spec.row_name)
             runs[name] = manifest.runs[name] = spec
             self.shapes[name] = run.shape
         manifest.withdrawn -= runs.keys()
+        if self.checked.sweep and self.checked.sweep.single_source:
+            manifest.single_source.update(runs)
         if repeats := len(self.checked.runs) - len(runs):
             self.notes.append(f"{counted(repeats, 'run')} of the plan would repeat another.")
         if short:
@@ -162,7 +164,7 @@ class Enrolment:
         for algorithm, dataset in {(spec.algorithm, spec.dataset) for spec in self.runs.values()}:
             stored.data_dirs[dataset] = order.site_of(dataset).data_dir
             stored.plugins[f"{algorithm} on {dataset}"] = site.plugins
-        stored.allow_partial_data = site.allow_partial_data
+        stored.allow_partial_data, stored.tensorboard = site.allow_partial_data, site.tensorboard
         old, new = stored.libraries, checked.libraries
         if changes := [f"{k} {v} (now {new[k]})" for k, v in old.items() if new.get(k, v) != v]:
             self.notes.append(f"This sweep was last launched with {', '.join(changes)}.")

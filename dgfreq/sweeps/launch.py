@@ -17,6 +17,7 @@ from dgfreq.sweeps.plan import describe
 from dgfreq.sweeps.repair import set_damaged_aside, survey_runs
 from dgfreq.sweeps.request import Order
 from dgfreq.sweeps.status import estimate
+from dgfreq.sweeps.titles import row_titles
 from dgfreq.tasks.child import in_child
 from dgfreq.tasks.config import Launcher
 from dgfreq.tasks.dispatch import check_launcher, dispatch, require_known
@@ -92,9 +93,11 @@ def launch(
         enrolment.save()
     set_damaged_aside(state)
     alike = Counter(enrolment.shapes[name] for name in missing if name in enrolment.shapes)
+    titles = row_titles(enrolment.runs)
     for name, spec in enrolment.runs.items():
         data_dir = order.site_of(spec.dataset).data_dir
         work.payloads[name] = {"spec": msgspec.to_builtins(spec), "data_dir": data_dir}
+        work.payloads[name]["title"] = titles[name]
         work.payloads[name]["runs_of_its_shape"] = alike[enrolment.shapes[name]]
     work.memory, work.imports = checked.memory, checked.imports
     work.kinds = enrolment.shapes

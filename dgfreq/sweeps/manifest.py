@@ -23,6 +23,8 @@ class Manifest(msgspec.Struct):
         aliases: those folders, by the name that the experiment has now, once that is known.
         averages: the runs that `dgfreq average` made, each with its `Merge.place`.
         replaced: those of them for which it has since made another, of more members.
+        single_source: the runs that `--single_source` asked for. With three domains, nothing else
+            tells them from those that serve leave-one-domain-out selection.
     """
 
     runs: dict[str, RunSpec] = {}
@@ -33,6 +35,7 @@ class Manifest(msgspec.Struct):
     aliases: dict[str, str] = {}
     averages: dict[str, str] = {}
     replaced: set[str] = set()
+    single_source: set[str] = set()
     format_version: int = FORMAT_VERSION
 
     def planned(self) -> dict[str, RunSpec]:
@@ -62,6 +65,7 @@ class StoredPlan(msgspec.Struct):
     is_demo: bool = False
     data_dirs: dict[str, str | None] = {}
     allow_partial_data: bool = False
+    tensorboard: bool = False
     plugins: dict[str, tuple[str, ...]] = {}
     libraries: dict[str, str] = {}
     code: dict[str, str] = {}

@@ -2,16 +2,18 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from dgfreq.errors import UserError, counted
+from dgfreq.errors import UserError, counted, suggest
+from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.registry import ALGORITHMS, DATASETS
-from dgfreq.spec import RunSpec, Site, canonical
+from dgfreq.spec import RunSpec, Site, canonical, target_name
 from dgfreq.sweeps.config import Sweep
 
 MAX_RUNS = 1_000_000
@@ -83,16 +85,59 @@ def narrowed(sweep: Sweep, algorithms: Sequence[str]) -> Sweep:
     )
 
 
-def overrides_of(algorithm: str, dataset: str, sweep: Sweep) -> Iterator[dict[str, Any]]:
-    """The fixed hyperparameters of each row of the algorithm: every variant on every grid point."""
+class PlannedRow(NamedTuple):
+    """A row's name, its fixed hyperparameters, and by target's name those that differ."""
+
+    name: str
+    hparams: dict[str, Any]
+    by_target: dict[str, dict[str, Any]]
+
+    def on_target(self, target: str) -> dict[str, Any]:
+        """The fields of a `RunSpec` that it decides."""
+        fields = {"row_name": self.name, "hparams": self.hparams}
+        if self.by_target:
+            fields["hparams"] = canonical(self.hparams | self.by_target[target])
+            fields["by_target"] = tuple(sorted(set().union(*self.by_target.values())))
+            fields["choice"] = digest(self.by_target)[:8]
+        return fields
+
+
+def _variants_on(dataset: str, algorithm: str, sweep: Sweep) -> list[tuple[str, dict[str, Any]]]:
+    """Each variant's name and settings."""
+    variants = []
+    for variant in sweep.variants.get(algorithm) or [{}]:
+        settings = dict(variant)
+        name, datasets = settings.pop("name", ""), settings.pop("datasets", [dataset])
+        if not (isinstance(name, str) and isinstance(datasets, list)):
+            raise UserError(f"In a variant of {algorithm}, name must be text, and datasets a list.")
+        for other in datasets:
+            DATASETS.get(str(other))
+        if dataset in datasets:
+            variants.append((name.strip(), settings))
+    return variants
+
+
+def _check_row_names(sweep: Sweep) -> None:
+    for dataset in sweep.datasets:
+        variants = (own for name in sweep.algorithms for own in _variants_on(dataset, name, sweep))
+        for name, count in Counter(name for name, _ in variants if name).items():
+            if count > 1:
+                raise UserError(f"{count} variants are named {name!r}. Give each its own name.")
+
+
+def rows_of(algorithm: str, dataset: str, sweep: Sweep) -> Iterator[PlannedRow]:
+    """Every variant of the algorithm on every point of its grid."""
     fixed, grid = (_own(table, algorithm, dataset, sweep) for table in (sweep.hparams, sweep.grid))
     for name, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"The grid's {name} must be a list of values, not {values!r}.")
     _limit(math.prod(map(len, grid.values())))
-    for variant in sweep.variants.get(algorithm) or [{}]:
+    for name, variant in _variants_on(dataset, algorithm, sweep):
         for point in itertools.product(*grid.values()):
-            yield canonical(fixed | dict(zip(grid, point, strict=True)) | variant)
+            settings = canonical(fixed | dict(zip(grid, point, strict=True)) | variant)
+            by_target = {key: own for key, own in settings.items() if isinstance(own, dict)}
+            shared = {key: own for key, own in settings.items() if key not in by_target}
+            yield PlannedRow(name, shared, by_target)
 
 
 def _limit(count: int) -> None:
@@ -105,6 +150,10 @@ def _held_out(dataset: Any, sweep: Sweep, protocol: Protocol) -> list[tuple[int,
     targets = sweep.test_envs or ([0] if dataset.SINGLE_SOURCE else range(count))
     for env in targets:
         dataset.check_test_envs([env])
+    if sweep.single_source and not dataset.SINGLE_SOURCE:
+        if not (sources := [env for env in range(count) if env not in sweep.test_envs]):
+            raise UserError("With --single_source, --test_envs must leave a domain to train on.")
+        return [tuple(env for env in range(count) if env != source) for source in sources]
     held: list[tuple[int, ...]] = [(env,) for env in targets]
     if "leave_one_out" in protocol.rules and not sweep.single_test_envs and count > 2:
         held += [
@@ -113,16 +162,31 @@ def _held_out(dataset: Any, sweep: Sweep, protocol: Protocol) -> list[tuple[int,
     return held
 
 
+def _targets(
+    row: PlannedRow, dataset: Any, sweep: Sweep, protocol: Protocol
+) -> dict[tuple[int, ...], str]:
+    """The row's held-out sets and their names. With values by target, only those that have some."""
+    names = dataset.domain_names()
+    held = {own: target_name(names, own) for own in _held_out(dataset, sweep, protocol)}
+    if not row.by_target:
+        return held
+    for target in row.by_target.keys() - {*held.values(), *names}:
+        if not set(target.split("+")) <= set(names):
+            raise UserError(f"{dataset.name} has no target {target!r}. {suggest(target, names)}")
+    return {own: name for own, name in held.items() if name in row.by_target}
+
+
 def plan(sweep: Sweep, site_of: Callable[[str], Site]) -> list[RunSpec]:
     """The runs that a sweep asks for. The first trial comes first, so that a table fills early."""
     varied: dict[str, Any] = {name: {} for name in sweep.variants}
     for table in (sweep.hparams, sweep.grid, varied):
         _check_subtables(table, sweep)
+    _check_row_names(sweep)
     shared = {name: getattr(sweep, name) for name in _SHARED}
     cells: list[tuple[dict[str, Any], range]] = []
     for name, algorithm in itertools.product(sweep.datasets, sweep.algorithms):
-        for overrides in overrides_of(algorithm, name, sweep):
-            dataset = DATASETS.get(name)(site_of(name).data_dir, overrides)
+        for row in rows_of(algorithm, name, sweep):
+            dataset = DATASETS.get(name)(site_of(name).data_dir, row.hparams)
             protocol = protocol_named(sweep.protocol or dataset.PROTOCOL)
             draws = range(sweep.n_hparams_from, sweep.n_hparams or protocol.n_hparams)
             if not draws:
@@ -135,14 +199,11 @@ def plan(sweep: Sweep, site_of: Callable[[str], Site]) -> list[RunSpec]:
                     f"Under {protocol.name}, {name} has no validation split, so nothing could "
                     f"choose among {len(draws)} draws. Give --holdout_fraction, or --n_hparams 1."
                 )
-            own = {
-                "dataset": name,
-                "algorithm": algorithm,
-                "protocol": protocol.name,
-                "hparams": overrides,
-            }
-            for test_envs in _held_out(dataset, sweep, protocol):
-                cells.append((shared | own | {"test_envs": test_envs}, draws))
+            own = shared | {"dataset": name, "algorithm": algorithm, "protocol": protocol.name}
+            for test_envs, target in _targets(row, dataset, sweep, protocol).items():
+                cells.append((own | row.on_target(target) | {"test_envs": test_envs}, draws))
+    if not cells:
+        raise UserError("The sweep's variants have no values for these datasets and targets.")
     _limit(sweep.n_trials * sum(len(draws) for _, draws in cells))
     RunSpec(**cells[0][0]).check()
 
@@ -161,7 +222,8 @@ def describe(runs: Sequence[RunSpec]) -> str:
     datasets = ", ".join(dict.fromkeys(run.dataset for run in runs))
     algorithms = ", ".join(dict.fromkeys(run.algorithm for run in runs))
     text = f"Plan: {counted(len(runs), 'run')} of {algorithms} on {datasets}."
-    if pairs := sum(len(run.test_envs) > 1 for run in runs):
+    with_one_target = {run.dataset for run in runs if len(run.test_envs) == 1}
+    if pairs := sum(len(run.test_envs) == 2 and run.dataset in with_one_target for run in runs):
         text += (
             f"\n{len(runs) - pairs} hold out one domain. The other {pairs} serve only "
             "leave-one-domain-out selection; --single_test_envs leaves them out."

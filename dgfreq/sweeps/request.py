@@ -96,6 +96,7 @@ def order_from(root: Path, site: Site, file: str | None, flags: Mapping[str, Any
         site,
         plugins=site.plugins or stored_plugins(root, stored, wanted),
         allow_partial_data=site.allow_partial_data or stored.allow_partial_data,
+        tensorboard=site.tensorboard or stored.tensorboard,
     )
     return order
 

@@ -12,6 +12,7 @@ from dgfreq.records import RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.spec import RunSpec, Site, untried_gpu_paths
 from dgfreq.sweeps.manifest import read_plan, read_precision, save_precision
+from dgfreq.sweeps.titles import describe_run
 from dgfreq.tasks.work import state_folder
 from dgfreq.training import hardware
 from dgfreq.training.run import run_steps
@@ -41,6 +42,10 @@ def _steps(payload: Any, site: Site, folder: Path, stop: StopFlag) -> Iterator[N
         spec = msgspec.structs.replace(spec, precision=_decide_precision(root, site))
     peers = payload.get("runs_of_its_shape", 1)
     return run_steps(spec, site, folder, stop, echo=False, same_code=True, peers=peers)
+
+
+def describe_task(payload: Any, folder: Path) -> str:
+    return describe_run(payload["title"], msgspec.convert(payload["spec"], RunSpec), folder)
 
 
 def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -94,25 +95,34 @@ class Child:
         return answer or ("crash", killed or f"Exited with status {code}.")
 
 
-def in_child(function: Callable[[], Any], plugins: Sequence[str] = ()) -> Any:
-    """`function()`, computed in a child that loads `plugins`. This process stays safe to fork."""
+def in_children(functions: Sequence[Callable[[], Any]], plugins: Sequence[str] = ()) -> list[Any]:
+    """Their values, computed at once in children that load `plugins`.
 
-    def main() -> Any:
+    This process runs no plugin's code, and so stays safe to fork.
+    """
+
+    def main(function: Callable[[], Any]) -> Any:
         load_plugins(plugins)
         return function()
 
-    child = Child(main)
+    children = [Child(functools.partial(main, function)) for function in functions]
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        outcome, value = child.result()
+        answers = [child.result() for child in children]
     finally:
         signal.signal(signal.SIGTERM, before)
-        child.process.terminate()  # If this process is being stopped, the child must not go on.
-    if outcome == "stopped":
-        raise Interrupted
-    if outcome != "done":
-        raise UserError(value)
-    return value
+        for child in children:  # If this process is being stopped, they must not go on.
+            child.terminate()
+    for outcome, value in answers:
+        if outcome == "stopped":
+            raise Interrupted
+        if outcome != "done":
+            raise UserError(value)
+    return [value for _, value in answers]
+
+
+def in_child(function: Callable[[], Any], plugins: Sequence[str] = ()) -> Any:
+    return in_children([function], plugins)[0]
 
 
 def take_slot(slot: Slot, plugins: Sequence[str], stop: StopFlag, parent: int) -> None:

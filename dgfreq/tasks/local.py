@@ -1,7 +1,8 @@
 """Running a submission's tasks on this machine, and showing how far they are."""
 
+import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _SILENCE = 10
 
 def run_here(work: Work, submission: Submission) -> None:
     root, launcher, (tasks,) = Path(submission.root), submission.launcher, submission.jobs
-    preload(work)
+    module = preload(work)
     gpus = visible_gpus(work.site.device, in_job=False)
     # Counting finished tasks too gives a run the same threads, and numbers, after a relaunch.
     slots = make_slots(work, launcher, gpus, len(work.payloads))
@@ -32,11 +33,17 @@ def run_here(work: Work, submission: Submission) -> None:
     def cancelled() -> bool:
         return submission.is_cancelled() or submission.was_moved()
 
+    def describe(task: str) -> str:
+        text = module.describe_task(work.payloads[task], root / task)
+        if failure := RunFolder(root / task).read_failure():
+            text += ": diverged" if failure.kind == "diverged" else ": failed"
+        return text
+
     print(f"Running {len(tasks)} here, {min(len(slots), len(tasks))} at a time.", flush=True)
     stop = StopFlag()
     with stop.installed():
         events = run_pool(work, tasks, root, slots, launcher.retries, stop, cancelled)
-        _show_progress(events, root, tasks, len(slots))
+        _show_progress(events, root, tasks, len(slots), describe)
     if submission.was_moved():
         raise UserError(
             f"{root} was moved or deleted while its runs were training, so they were stopped. "
@@ -46,8 +53,14 @@ def run_here(work: Work, submission: Submission) -> None:
         raise Interrupted
 
 
-def _show_progress(events: Iterable[str | None], root: Path, tasks: list[str], slots: int) -> None:
-    """A bar at a terminal, and lines in a log. `events` is what `run_pool` yields."""
+def _show_progress(
+    events: Iterable[str | None],
+    root: Path,
+    tasks: list[str],
+    slots: int,
+    describe: Callable[[str], str],
+) -> None:
+    """A line for each task that ends, and at a terminal a bar. `run_pool` yields the `events`."""
     pending = dict.fromkeys(tasks)
 
     def amount_done() -> float:
@@ -62,12 +75,12 @@ def _show_progress(events: Iterable[str | None], root: Path, tasks: list[str], s
             now = time.monotonic()
             if task:
                 del pending[task]
+                bar.write(f"{len(tasks) - len(pending)} of {len(tasks)} ended: {describe(task)}")
+                sys.stdout.flush()
+                spoke = now
             if not bar.disable:
                 bar.n = amount_done()
                 bar.refresh()
-            elif task:
-                print(f"{len(tasks) - len(pending)} of {len(tasks)} ended: {task}", flush=True)
-                spoke = now
             elif now - spoke > max(_SILENCE, (now - started) / 10):
                 elapsed = timedelta(seconds=round(now - started))
                 print(f"At {amount_done():.1f} of {len(tasks)} after {elapsed}.", flush=True)

@@ -4,6 +4,7 @@ import os
 
 import psutil
 
+from dgfreq.files import usable_cores
 from dgfreq.spec import untried_gpu_paths
 from dgfreq.tasks import sbatch
 from dgfreq.tasks.child import Slot, in_child
@@ -41,9 +42,7 @@ def visible_gpus(device: str, in_job: bool) -> list[str]:
 
 def make_slots(work: Work, launcher: Launcher, gpus: list[str], tasks: int) -> list[Slot]:
     """Slots for `tasks` tasks in all. GPUs take turns, so that few tasks spread over them."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = usable_cores()
     if launcher.command_launcher == "slurm":
         cores = min(cores, int(sbatch.options(launcher)["cpus-per-task"]))
         count = max(1, len(gpus)) * launcher.runs_per_gpu

@@ -17,7 +17,8 @@ class Work(msgspec.Struct):
     """Tasks of one kind. A task's id names its folder, where it leaves `done` or `failure.json`.
 
     Attributes:
-        module: has `run_task(payload, site, folder, stop)`.
+        module: has `run_task(payload, site, folder, stop)`, and `describe_task(payload, folder)`
+            for the line that is printed when a task ends.
         payloads: JSON-like values by task id.
         memory: a rough need per task on a CPU, in bytes.
         imports: libraries that the tasks need besides `module`, to import once for all of them.

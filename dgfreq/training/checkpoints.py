@@ -68,11 +68,19 @@ def model_contents(experiment: Experiment, step: int) -> dict[str, Any]:
     }
 
 
+def checkpoint_file(folder: Path, name: str) -> Path:
+    """In a run's folder, made by dgfreq or DomainBed."""
+    upstream = folder / ("model.pkl" if name in ("selected", "last") else f"model_{name}.pkl")
+    ours = RunFolder(folder).checkpoint(name)
+    return upstream if upstream.exists() and not ours.exists() else ours
+
+
 def load(run: str | Path, checkpoint: str = "selected") -> nn.Module:
     """A trained model, from (B, C, H, W) images in [0, 1] to logits: float32, in evaluation mode.
 
     It gives the logits that the run's own model gave, or else an error names the plugin that it
-    needs. Its attribute `classes` has the class names, or None if the file does not.
+    needs. It has the attributes `input_shape`, `num_classes` and `classes`: their names, or None if
+    the file lacks them.
 
     Args:
         run: a run's folder or a checkpoint file, from dgfreq or DomainBed.
@@ -80,11 +88,7 @@ def load(run: str | Path, checkpoint: str = "selected") -> nn.Module:
     """
     path = Path(run).expanduser()
     if path.is_dir():
-        upstream = path / (
-            "model.pkl" if checkpoint in ("selected", "last") else f"model_{checkpoint}.pkl"
-        )
-        ours = RunFolder(path).checkpoint(checkpoint)
-        path = upstream if upstream.exists() and not ours.exists() else ours
+        path = checkpoint_file(path, checkpoint)
     contents = {} if path.suffix == ".pkl" else read(path)
     with seeded(contents.get("seed", 0)):  # Building a network draws its initial weights.
         model: Any = _rebuild(contents, path) if contents else bridge("models").load_upstream(path)

@@ -8,7 +8,7 @@ from typing import Any
 
 from dgfreq.files import code_version, digest
 from dgfreq.networks import architecture_named
-from dgfreq.registry import ALGORITHMS, DATASETS, plugin_module
+from dgfreq.registry import REGISTRIES, plugin_module
 from dgfreq.sources import UserCode, user_code
 from dgfreq.version1 import HALF_FROZEN, UNRECORDED
 
@@ -42,7 +42,7 @@ def _method_version(algorithm: type) -> str:
 @functools.cache
 def _version_of_patches(plugins: tuple[str, ...]) -> str:
     """Of the plugins that register nothing. They can only be there to change other code."""
-    classes = (*ALGORITHMS.classes, *DATASETS.classes)
+    classes = [cls for registry in REGISTRIES for cls in registry.classes]
     homes = {getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in classes}
     versions = []
     for code in map(user_code, map(plugin_module, plugins)):

@@ -16,6 +16,7 @@ class Ensemble(nn.Module):
     def __init__(self, members: Sequence[nn.Module], num_classes: int) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
+        self.input_shape, self.num_classes = members[0].input_shape, num_classes
         self.mean = nn.Linear(len(members) * num_classes, num_classes, bias=False)
         self.mean.weight.data = torch.eye(num_classes).repeat(1, len(members)) / len(members)
         sizes = [getattr(member, "EVAL_BATCH", None) for member in members]

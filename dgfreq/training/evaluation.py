@@ -78,8 +78,12 @@ class Evaluator:
         self.shuffle = shuffled_batch is not None
         self.batch_size = shuffled_batch or batch_size_for(image_size, device)
 
+    def order(self, rows: np.ndarray) -> np.ndarray:
+        """The order in which `batches` goes through them."""
+        return np.random.default_rng(0).permutation(rows) if self.shuffle else rows
+
     def batches(self, data: Data, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        rows = np.random.default_rng(0).permutation(rows) if self.shuffle else rows
+        rows = self.order(rows)
         for start in range(0, len(rows), self.batch_size):
             if self.stop:
                 raise Interrupted

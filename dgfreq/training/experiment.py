@@ -164,6 +164,8 @@ class Experiment:
             format_version=FORMAT_VERSION,
             protocol=spec.protocol,
             searched=self.settings.searched,
+            by_target=spec.by_target,
+            choice=spec.choice,
             steps=steps,
             evaluate_every=every and min(every, max(1, steps - 1)),
             backbone=hparams["backbone"],

@@ -17,7 +17,7 @@ _KEEPING = ("save_model_every_checkpoint", "skip_model_save", "gradient_probe")
 
 def _command(spec: RunSpec) -> dict[str, Any]:
     fields = msgspec.structs.asdict(spec)
-    return {name: value for name, value in fields.items() if name not in (*_KEEPING, "code")}
+    return {k: v for k, v in fields.items() if k not in (*_KEEPING, "code", "row_name")}
 
 
 def _experiment(settings: Settings) -> dict[str, Any]:

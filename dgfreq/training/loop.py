@@ -17,6 +17,7 @@ from dgfreq.files import write_bytes, write_json
 from dgfreq.records import Progress, RunFolder, RunInfo
 from dgfreq.spec import Site
 from dgfreq.training import checkpoints
+from dgfreq.training.callbacks import Callbacks
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.scores import probe_gradients
 from dgfreq.training.weight_averaging import averaging_for
@@ -62,6 +63,7 @@ class Trainer:
         self.algorithm, self.schedule = experiment.algorithm, experiment.schedule
         self.description = experiment.description(info, site.data_dir, str(folder.path))
         self.averaging = averaging_for(experiment)
+        self.callbacks = Callbacks(self.description, folder.path, site, log)
         self.state = TrainerState()
         self._unsettled: list[dict[str, Any]] = []
         self._clock = self._saved = self._reported = time.monotonic()
@@ -70,6 +72,14 @@ class Trainer:
         """Train to the end. Yields after each update."""
         if self.folder.checkpoint("resume").exists():
             self._restore()
+        self.callbacks.start(self.state.step)
+        try:
+            yield from self._remaining_steps()
+        finally:
+            self.callbacks.call("close")
+        write_bytes(self.folder.done, b"done")
+
+    def _remaining_steps(self) -> Iterator[None]:
         state = self.state
         bar = tqdm(total=self.schedule.steps, initial=state.step, unit="step", disable=None)
         with bar:
@@ -85,7 +95,6 @@ class Trainer:
                 self._update(step)
                 bar.update()
                 yield
-        write_bytes(self.folder.done, b"done")
 
     def _update(self, step: int) -> None:
         self._unsettled.append(self.experiment.step(step))
@@ -111,8 +120,8 @@ class Trainer:
     def _settle(self) -> None:
         unsettled, self._unsettled = self._unsettled, []
         for step, values in enumerate(unsettled, start=self.state.step - len(unsettled)):
-            for name, value in values.items():
-                number = float(value)
+            numbers = {name: float(value) for name, value in values.items()}
+            for name, number in numbers.items():
                 if not math.isfinite(number):
                     raise Diverged(
                         f"The run diverged: {name} is {number} at step {step}. Lower the learning "
@@ -120,10 +129,12 @@ class Trainer:
                     )
                 total, count = self.state.logged.get(name, (0.0, 0))
                 self.state.logged[name] = total + number, count + 1
+            self.callbacks.after_step(step, numbers)
         self.state.update_seconds += self._tick()
 
     def _save(self) -> None:
         self._settle()
+        self.callbacks.call("flush")
         contents = {
             "trainer": msgspec.structs.asdict(self.state),
             "algorithm": self.algorithm.training_state(),
@@ -182,6 +193,7 @@ class Trainer:
         means = {name: total / count for name, (total, count) in state.logged.items()}
         shown = (f"{k} {v:.4f}" for k, v in (means | scores).items() if isinstance(v, float))
         self.log.info("step %d  epoch %.2f  %s", step, epoch, "  ".join(shown))
+        self.callbacks.after_evaluation(step, scores)
         if is_recorded:
             record = msgspec.structs.replace(
                 self.description,

@@ -7,7 +7,7 @@ from typing import Any
 from dgfreq import version1
 from dgfreq.algorithms import Algorithm
 from dgfreq.datasets import Dataset
-from dgfreq.errors import UserError
+from dgfreq.errors import UserError, library
 from dgfreq.hparams import Fixed, Space, resolve
 from dgfreq.networks import OWN_BACKBONES, Architecture, architecture_named
 from dgfreq.protocols import Protocol, protocol_named
@@ -131,6 +131,8 @@ class Settings:
     def of(cls, spec: RunSpec, site: Site) -> "Settings":
         """Resolve `spec`, or say what is wrong with it."""
         spec.check()
+        if site.tensorboard:
+            library("tensorboard", "tensorboard", "--tensorboard")
         dataset = DATASETS.get(spec.dataset)(site.data_dir, spec.hparams, site.allow_partial_data)
         algorithm = ALGORITHMS.get(spec.algorithm)
         if not issubclass(algorithm, Algorithm):
@@ -181,7 +183,10 @@ class Settings:
         spec, every = self.spec, self.evaluate_every
         if every and self.steps:
             every = min(every, max(1, self.steps - 1))
-        return canonical(essential(self.hparams, self.architecture.weights)) | {
+        values = canonical(essential(self.hparams, self.architecture.weights))
+        if spec.choice:
+            values["the values by target"] = spec.choice
+        return values | {
             "dataset": spec.dataset,
             "algorithm": spec.algorithm,
             "protocol": spec.protocol,

@@ -1,0 +1,1 @@
+"""A file for each diagnostic: its measurement, figure, caption and summary."""

@@ -1,0 +1,1 @@
+"""Using a trained model: opening it, scoring it on new images, and exporting it."""

@@ -1,0 +1,104 @@
+"""A model's predictions on a folder of images, and their accuracy by class and domain."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from tabulate import tabulate
+
+from dgfreq.datasets.layout import key_of
+from dgfreq.datasets.loose import LooseImages
+from dgfreq.datasets.progress import progress
+from dgfreq.errors import UserError, listing, suggest
+from dgfreq.fourier import luma
+from dgfreq.training.evaluation import Evaluator
+
+
+def fit_channels(images: torch.Tensor, channels: int) -> torch.Tensor:
+    """Images from files are RGB, and a model of MNIST takes grey ones."""
+    if images.shape[1] == channels:
+        return images
+    if channels != 1:
+        raise UserError(f"The model takes images of {channels} channels, which no file holds.")
+    return luma(images)[:, None]
+
+
+def keep_known_classes(folder: LooseImages, labels: Mapping[str, int], skip: bool) -> None:
+    """Refuse the folders that are no class of the model's or, with `skip`, leave them out."""
+    names = sorted({folder.class_of(image) for image in folder.files})
+    if not (unknown := [name for name in names if key_of(name) not in labels]):
+        return
+    if not skip or unknown == names:
+        hint = suggest(unknown[0], labels)
+        raise UserError(
+            f"The model has no class for these folders:{listing(unknown, 10)}\n"
+            f"{hint if len(hint) < 300 else ''} Rename them. Or give --skip_unknown_classes to "
+            "leave them out, or --unlabelled to predict without scoring."
+        )
+    kept = [image for image in folder.files if key_of(folder.class_of(image)) in labels]
+    folder.notes.append(
+        f"Left out {len(folder.files) - len(kept)} images of classes that the model lacks: "
+        f"{', '.join(unknown)}."
+    )
+    folder.files = kept
+
+
+@torch.no_grad()
+def predictions(
+    model: Any, classes: list[str], labels: Mapping[str, int], folder: LooseImages
+) -> pd.DataFrame:
+    """A row per image: path, predicted, confidence and, if it is labelled, domain and label."""
+    data, device = folder.load(), next(model.parameters()).device
+    channels, size, _ = model.input_shape
+    rows, shuffled_batch = np.arange(len(data.labels)), getattr(model, "EVAL_BATCH", None)
+    evaluator, parts = Evaluator(model, size, device, shuffled_batch), []
+    with progress("Predicting", len(rows), "images") as report:
+        for images, _ in evaluator.batches(data, rows):
+            parts.append(model(fit_channels(images, channels)).softmax(1).max(1))
+            report(min(len(rows), len(parts) * evaluator.batch_size))
+    back = np.argsort(evaluator.order(rows))
+    confidence, predicted = (torch.cat(own).cpu().numpy()[back] for own in zip(*parts, strict=True))
+    if not np.isfinite(confidence).all():
+        raise UserError("The model's outputs are not finite.")
+    files = [(domain, image) for domain, images in folder.domains.items() for image in images]
+    table = pd.DataFrame({"path": [str(Path(*image.name)) for _, image in files]})
+    if folder.is_labelled:
+        table["domain"] = [domain for domain, _ in files]
+        table["label"] = [classes[labels[key_of(folder.class_of(image))]] for _, image in files]
+    table["predicted"] = [classes[label] for label in predicted]
+    return table.assign(confidence=confidence.astype(float).round(4))
+
+
+def accuracies(table: pd.DataFrame) -> dict[str, Any]:
+    """Overall and by class, from 0 to 1. With several domains, the same for each."""
+    hits = table["label"] == table["predicted"]
+    by_class = hits.groupby(table["label"])
+    scores = {
+        "accuracy": hits.mean(),
+        "mean_class_accuracy": by_class.mean().mean(),
+        "images": len(table),
+        "classes": {name: {"accuracy": own.mean(), "images": len(own)} for name, own in by_class},
+    }
+    if table["domain"].nunique() > 1:
+        scores["domains"] = {name: accuracies(own) for name, own in table.groupby("domain")}
+    return scores
+
+
+def accuracies_text(scores: Mapping[str, Any]) -> str:
+    columns = [*scores.get("domains", {}).items(), ("All", scores)]
+
+    def percent(own: Mapping[str, Any] | None, key: str = "accuracy") -> str:
+        return f"{100 * own[key]:.1f}" if own else "-"
+
+    rows = [
+        [name, *(percent(own["classes"].get(name)) for _, own in columns), counts["images"]]
+        for name, counts in scores["classes"].items()
+    ]
+    for name, key in (("Mean of classes", "mean_class_accuracy"), ("Overall", "accuracy")):
+        rows.append([name, *(percent(own, key) for _, own in columns), scores["images"]])
+    header = ["Accuracy (%)", *(name for name, _ in columns), "Images"]
+    alignment = ["left", *["right"] * (len(header) - 1)]
+    return tabulate(rows, header, disable_numparse=True, colalign=alignment)
