@@ -1,7 +1,10 @@
 """Launch, watch or cancel many runs. Launching again starts only what is missing."""
 
 import argparse
+import contextlib
+import io
 import json
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ import msgspec
 
 from dgfreq import cli
 from dgfreq.errors import UserError
+from dgfreq.spec import Site
 from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.config import Launcher, convert
 from dgfreq.tasks.flags import add_launcher_flags, launcher_from
@@ -87,7 +91,7 @@ def _narrowed(args: argparse.Namespace, root: Path) -> set[str] | None:
 
 
 def _launcher(args: argparse.Namespace, root: Path, continues: bool) -> Launcher:
-    """That of the flags. A sweep that is continued in its place on SLURM goes back there."""
+    """The launcher that the flags ask for. A continued SLURM sweep goes back to SLURM."""
     if not continues or args.profile or args.command_launcher:
         return launcher_from(args)
     earlier = [own.launcher for own in read_submissions(root) if own.root == str(root)]
@@ -104,8 +108,25 @@ def _launcher(args: argparse.Namespace, root: Path, continues: bool) -> Launcher
     return convert(msgspec.to_builtins(earlier[-1]) | flags, Launcher, None)
 
 
+def _end_demo(root: Path, site: Site) -> None:
+    """Say how far the demo's models rely on phase, and what to try next."""
+    from dgfreq.analysis.report import analyze
+
+    print("\nWhat do these models rely on? Each image now gets another class's amplitude spectrum.")
+    with contextlib.redirect_stdout(io.StringIO()):  # Its progress lines would hide the table.
+        findings = analyze(["reliance"], [root], root / "analysis", site=site)
+    print(*(finding.text for finding in findings.sentences), *findings.problems, sep="\n")
+    folder = shlex.quote(os.path.relpath(root))
+    print(
+        "\nMiniDigits is a demo, so these numbers say nothing about real data. Next, try:\n"
+        f"  python -m dgfreq.analyze report --input_dir {folder}   # Every diagnostic, as a page.\n"
+        "  python -m dgfreq.download PACS --data_dir data   # A real benchmark."
+    )
+
+
 def _launch(args: argparse.Namespace, root: Path) -> int:
     from dgfreq.sweeps.launch import launch
+    from dgfreq.sweeps.manifest import read_plan
     from dgfreq.sweeps.request import order_from
     from dgfreq.tasks.failures import failure_text, failures
 
@@ -131,7 +152,11 @@ def _launch(args: argparse.Namespace, root: Path) -> int:
         print_board(leaderboard([root], rules=["usual"]))
     if groups := failures(state):
         print(failure_text(groups), file=sys.stderr)
-    return 0 if len(state.having("done")) == len(state.states) else 1
+    if len(state.having("done")) < len(state.states):
+        return 1
+    if order.is_demo or (order.continued and read_plan(root).is_demo):
+        _end_demo(root, order.site)
+    return 0
 
 
 @cli.command

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -95,11 +96,13 @@ def test_a_bad_file_is_refused_before_anything_starts(tmp_path, text, message):
     assert not list(tmp_path.glob("sweep_output/*"))
 
 
-def test_the_demo_prints_its_table(tmp_path):
+def test_the_demo_ends_in_intervals_the_reliance_on_phase_and_a_next_command(tmp_path):
     text = cli("sweep", "launch", "--steps", 2, cwd=tmp_path).stdout
-    assert all(
-        words in text for words in ("8 runs", "training-domain validation", "PhaMa", "stripes")
-    )
+    assert "24 runs" in text and "stripes" in text
+    assert re.search(r"^PhaMa .* 3 +1 +[+-]\d+\.\d \[", text, re.M)
+    for own in (text, cli("sweep", "launch", cwd=tmp_path).stdout):
+        assert "PhaMa follows the phase on" in own
+        assert "python -m dgfreq.analyze report --input_dir sweep_output" in own
 
 
 def test_launching_again_adds_only_what_is_missing(tmp_path, gate):

@@ -104,15 +104,21 @@ def _levels(section: str, measure: Measure, several: bool) -> Iterator[Finding]:
 
 
 def _verdict(clear: int, compared: int, example: Measure) -> str:
-    text = f"{clear or 'None'} of {counted(compared, 'comparison')} of frequency bias"
-    text += f" {'show' if clear > 1 else 'shows'} a difference from the baseline, allowing for"
-    text += " the" if _fewest_seeds(example) == 1 else " the seeds, the"
-    text += " sample of images and the number of comparisons, at 95% confidence."
+    causes = ["the seeds"] if _fewest_seeds(example) > 1 else []
+    causes.append("the sample of images")
+    if compared == 1:
+        text = f"The difference from the baseline is {'clear' if clear else 'not clear'}"
+    else:
+        causes.append("the number of comparisons")
+        text = f"{clear or 'None'} of {compared} comparisons of frequency bias"
+        text += f" {'show' if clear > 1 else 'shows'} a difference from the baseline"
+    allowed = " and ".join(filter(None, [", ".join(causes[:-1]), causes[-1]]))
+    text += f" at 95% confidence, allowing for {allowed}."
     return text + (" The clearest are above." if clear > _MOST_DIFFERENCES else "")
 
 
 def findings_from(summaries: Mapping[str, Sequence[Measure | str]]) -> list[Finding]:
-    """From each diagnostic's summary, by its name."""
+    """Write the report's opening sentences, from the summaries by diagnostic."""
     items = [(name, item) for name, own in summaries.items() for item in own]
     measures = [
         (name, item) for name, item in items if isinstance(item, Measure) and len(item.table)

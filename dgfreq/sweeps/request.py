@@ -21,7 +21,15 @@ from dgfreq.tasks.child import in_child
 from dgfreq.tasks.config import convert, read_toml
 from dgfreq.tasks.work import state_folder
 
-_DEMO = {"datasets": ["MiniDigits"], "n_hparams": 1, "n_trials": 1, "single_test_envs": True}
+# Every target, and three seeds so that the table has intervals. The length suits two cores.
+_DEMO = {
+    "datasets": ["MiniDigits"],
+    "single_test_envs": True,
+    "n_hparams": 1,
+    "n_trials": 3,
+    "steps": 151,
+    "checkpoint_freq": 50,
+}
 
 
 @dataclass
