@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from textwrap import dedent, indent
 
@@ -10,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from samples import Lacking, make_sample
 
 ROOT = Path(__file__).parent.parent
-SHARED = ROOT.parent / "shared" / "data"
 # CI has the real data and SLURM, so there a test that lacks them fails instead of skipping.
 REQUIRED = os.environ.get("DGFREQ_TEST_REQUIRE", "").split(",")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -56,16 +55,16 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def unpack(tmp_path_factory):
-    """The folder into which a sample archive is unpacked. Tests must not change it."""
+    """The folder that holds a sample of real data. Tests must not change it."""
     folders = {}
 
     def get(name):
-        if not (SHARED / f"{name}.tar.gz").exists():
-            lacking("data", f"needs the real data in ../shared/data/{name}.tar.gz")
         if name not in folders:
-            folders[name] = tmp_path_factory.mktemp(name)
-            with tarfile.open(SHARED / f"{name}.tar.gz") as archive:
-                archive.extractall(folders[name], filter="data")
+            try:
+                make_sample(name, folder := tmp_path_factory.mktemp(name))
+            except Lacking as reason:
+                lacking("data", str(reason))
+            folders[name] = folder
         return folders[name]
 
     return get
