@@ -15,13 +15,16 @@ from benchmarks.harness import HEADER, Setting, measure
 from dgfreq.tasks.child import in_child
 from dgfreq.training import hardware
 
-GROUPS = "runs accelerated streaming loops overheads fourier commands diagnostics scaling".split()
+GROUPS = """
+    runs accelerated streaming loops overheads fourier commands diagnostics scaling paper
+""".split()
 _PATHS = {
     "data_dir": "the folder that holds PACS",
     "domainbed": "a checkout of facebookresearch/DomainBed",
     "fact": "a checkout of MediaBrain-SJTU/FACT",
     "freqbias": "a checkout of zhiyugege/FreqBias",
     "heatmap": "a checkout of gatheluck/FourierHeatmap",
+    "release": "a checkout of dgfreq 0.1.0, which is commit 692976a",
 }
 
 

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.harness import Case, Extra, Setting, Side, Work, command
+from dgfreq.records import FORMAT_VERSION
 from dgfreq.spec import Site
 from dgfreq.sweeps.config import Sweep
 from dgfreq.sweeps.manifest import Manifest
@@ -24,8 +25,13 @@ _ALGORITHMS = ("ERM", "CORAL")
 _RUNS_PER_DRAW = 20
 
 
-def fake_sweep(setting: Setting, runs: int, finished: int, records: int = 18) -> Path:
-    """A sweep folder on PACS whose first runs have records of DomainBed's size and kind."""
+def fake_sweep(
+    setting: Setting, runs: int, finished: int, records: int = 18, ours: bool = False
+) -> Path:
+    """A sweep folder on PACS whose first runs have records of DomainBed's size.
+
+    The records are DomainBed's kind too. With `ours` they are dgfreq's, beside empty checkpoints.
+    """
     root, rng = setting.new_folder(), np.random.default_rng(0)
     draws = min(20, runs // _RUNS_PER_DRAW)
     trials = runs // _RUNS_PER_DRAW // draws
@@ -35,11 +41,19 @@ def fake_sweep(setting: Setting, runs: int, finished: int, records: int = 18) ->
     Manifest(specs).save(root)
     keys = [f"env{i}_{split}_acc" for i in range(4) for split in ("in", "out")]
     keys += ["loss", "epoch", "step_time", "mem_gb"]
+    if ours:
+        keys.append("val_acc")
     for name, spec in list(specs.items())[:finished]:
         (folder := root / name).mkdir()
         args = msgspec.structs.asdict(spec) | {"hparams": None, "holdout_fraction": 0.2}
         args["output_dir"] = str(folder)
         shared = {"args": args, "hparams": {f"setting_{n}": rng.random() for n in range(12)}}
+        if ours:
+            shared |= {"format_version": FORMAT_VERSION, "searched": list(shared["hparams"])}
+            shared |= {"protocol": "domainbed", "steps": 300 * (records - 1) + 1}
+            shared |= {"domains": list("ACPS"), "evaluate_every": 300}
+            for checkpoint in ("selected.pt", "last.pt"):
+                (folder / checkpoint).touch()
         lines = (
             json.dumps(shared | dict(zip(keys, values, strict=True)) | {"step": 300 * step})
             for step, values in enumerate(rng.random((records, len(keys))).tolist())

@@ -36,6 +36,7 @@ class Setting:
     fact: Path | None
     freqbias: Path | None
     heatmap: Path | None
+    release: Path | None
     device: str
     full: bool
     steps: int
@@ -109,7 +110,8 @@ class _Runner:
     def _sample(self) -> None:
         """Proportional set sizes, so that pages which workers share count once."""
         own, total = psutil.Process(self.process.pid), 0
-        for process in own.children(recursive=True) + [own] * (not self.commands):
+        children = own.children(recursive=True)
+        for process in children if self.commands else [own, *children]:
             with contextlib.suppress(psutil.Error):
                 memory = process.memory_full_info()
                 total += getattr(memory, "pss", memory.rss)
@@ -152,7 +154,7 @@ def measure(case: Case) -> Iterator[str]:
         ratios = [case.share * other / own for own, other in times]
         ratio, goal = statistics.median(ratios), ""
         if case.target and not key:
-            goal = f"{case.target:g}" + " missed" * (ratio < case.target)
+            goal = f"{case.target:g} missed" if ratio < case.target else f"{case.target:g}"
         yield (
             f"| {case.name}{key} | {case.against} | {ours:.3g} | {theirs:.3g} | "
             f"{ratio:.3g} ({min(ratios):.3g}–{max(ratios):.3g}) | {goal} | {memory} |"

@@ -110,11 +110,12 @@ def _early_stages(setting: Setting, whole_matrix: bool) -> Work:
 
 def cases(setting: Setting) -> Iterator[Case]:
     pairs = [(a, b) for b in ("convnet", "cifar_resnet18") for a in ("ERM", "PhaMa")]
-    pairs += [("FACT", "resnet18"), ("PhaMa", "resnet18")] * bool(setting.data_dir)
+    if setting.data_dir:
+        pairs += [("FACT", "resnet18"), ("PhaMa", "resnet18")]
     for algorithm, backbone in pairs:
         if algorithm == "ERM" or setting.fact:
             sides = (partial(side, setting, algorithm, backbone) for side in (_ours, _plain))
-            against = "plain loop" + " with FACT's mix" * (algorithm != "ERM")
+            against = "plain loop" if algorithm == "ERM" else "plain loop with FACT's mix"
             yield Case(f"{algorithm} steps, {backbone}", against, 3, *sides, repeats=3)
     for backbone in ("convnet", "cifar_resnet18"):
         sides = (partial(side, setting, backbone) for side in (_our_evaluation, _plain_evaluation))

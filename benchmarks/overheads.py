@@ -55,13 +55,13 @@ def _augmentation(setting: Setting, algorithm: str) -> Work:
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    backbones = [*OWN_BACKBONES, *("resnet18", "resnet50") * bool(setting.data_dir)]
+    backbones = [*OWN_BACKBONES, "resnet18", "resnet50"] if setting.data_dir else [*OWN_BACKBONES]
     names = [name for name in ALGORITHMS.names() if ALGORITHMS.get(name).TRAINS]
     pairs = [(name, "convnet") for name in names if name != "ERM"]
     for pair in [("ERM", backbone) for backbone in backbones] + pairs:
         sides = (partial(side, setting, *pair) for side in (_loop, _bare))
         yield Case("Loop of {}, {}".format(*pair), "its bare step", 0.9, *sides, repeats=3)
-    for name in ("ERM", *_AUGMENTING) * bool(setting.data_dir):
+    for name in ("ERM", *_AUGMENTING) if setting.data_dir else ():
         sides = partial(_augmentation, setting, name), partial(_bare, setting, "ERM", "resnet18")
         share = 8 / _steps(setting, "resnet18")
         yield Case(f"All augmentation of {name}", "a ResNet-18 step", 10, *sides, 2, share)

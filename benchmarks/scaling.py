@@ -49,7 +49,7 @@ def _call(setting: Setting, name: str, count: int) -> Work:
     return partial(_FUNCTIONS[name], model, images, labels)
 
 
-def _image_folder(setting: Setting, count: int) -> Path:
+def image_folder(setting: Setting, count: int) -> Path:
     root, rng = setting.new_folder(), np.random.default_rng(0)
     for number in range(count):
         (folder := root / f"domain{number % 3}" / f"class{number % 5}").mkdir(0o777, True, True)
@@ -61,7 +61,7 @@ def _image_folder(setting: Setting, count: int) -> Path:
 def _commands(setting: Setting, factor: int) -> dict[str, Side]:
     sweep, data = (
         fake_sweep(setting, 800 * factor, 800 * factor),
-        _image_folder(setting, 500 * factor),
+        image_folder(setting, 500 * factor),
     )
     run, hparams = setting.new_folder(), json.dumps({"image_size": 24})
     train = ["dgfreq.train", "--dataset", "Folder", "--data_dir", data, "--hparams", hparams]
