@@ -23,7 +23,7 @@ _UNNAMED = "outdated"
 
 
 def _entries() -> dict[str, list[Path]]:
-    """By dataset. DGFREQ_CACHE may hold other things, which are left alone."""
+    """The cache's folders by dataset. Anything else in DGFREQ_CACHE is left alone."""
     entries = defaultdict(list)
     for folder in sorted(cache_folder().glob("*/")):
         ours = any((folder / name).exists() for name in (TITLE_FILE, "pixels.bin"))

@@ -45,7 +45,7 @@ def command(body: Main) -> Callable[..., int]:
 
 
 def print_utf8(text: str) -> None:
-    """For output that is meant for a file, whatever the locale."""
+    """Print as UTF-8 whatever the locale, for output that is meant for a file."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     print(text)
@@ -78,7 +78,7 @@ def add_plugin_flag(parser: Any) -> None:
 
 
 def add_model_flags(parser: Any, what: str) -> None:
-    """For a command that opens one model."""
+    """Add the flags of a command that opens one model."""
     add = parser.add_argument
     add("run", metavar="RUN", help=what)
     add("--checkpoint", default="selected", help="selected (the default), last or step<N>")

@@ -116,7 +116,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, such as a job's share of its node."""
+    """How many cores this process may run on. In a job, that is its share of the node."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

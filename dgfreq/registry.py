@@ -24,7 +24,10 @@ def _home(cls: type) -> str:
 
 
 class Registry:
-    """Classes by name. The built-in ones are imported from the module `home` on first use."""
+    """Classes by name. A plugin adds to `ALGORITHMS`, `DATASETS`, `CALLBACKS` or `DIAGNOSTICS`.
+
+    The built-in classes are imported from the module `home` on first use.
+    """
 
     def __init__(self, kind: str, home: str, in_domainbed: bool = False) -> None:
         self.kind, self.home, self.in_domainbed = kind, home, in_domainbed
@@ -43,7 +46,7 @@ class Registry:
 
     @property
     def classes(self) -> list[Any]:
-        """Those that have been registered so far."""
+        """The classes that have been registered so far."""
         return list(self._classes.values())
 
     def names(self, plugins: bool = True) -> list[str]:

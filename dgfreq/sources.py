@@ -207,7 +207,7 @@ def user_code(module_name: str, names: Sequence[str] = (), everything: bool = Fa
 
 
 def _version(statements: list[_Statement]) -> str:
-    """Of one module. The order of its imports does not count."""
+    """A hash of one module's code. The order of its imports does not count."""
     nodes = [statement.node for statement in statements]
     imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     others = sorted((node for node in nodes if node not in imports), key=lambda node: node.lineno)

@@ -5,6 +5,7 @@ import ast
 import importlib
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -90,8 +91,11 @@ def test_commands_files_and_links_are_valid(page, monkeypatch):
     for values in map(tomllib.loads, blocks(page, "toml")):
         if "project" not in values:
             convert(values, Sweep if "datasets" in values else Launcher, None)
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (linked := page.parent / (target or page.name)).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
 
 
 def catalogue_row(name, declared):
@@ -115,6 +119,13 @@ def test_the_catalogues_are_complete():
     text = (ROOT / "datasets" / "README.md").read_text()
     for name, cls in built_in(DATASETS).items():
         assert [word for word in (name, *cls.HPARAMS) if f"`{word}`" not in text] == []
+
+
+def test_the_reference_is_up_to_date():
+    written = runpy.run_path(ROOT / "docs" / "make_reference.py")["reference"]()
+    assert "### `mix_amplitude`" in written and "#### `Algorithm.losses`" in written
+    page = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert page == written, "Run: python docs/make_reference.py"
 
 
 def imports(path):

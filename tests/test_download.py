@@ -196,7 +196,7 @@ def test_parquet_without_pyarrow_gets_the_command(call, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     (file := tmp_path / "train.parquet").write_bytes(b"PAR1")
     message = call(*pacs_flags(tmp_path / "data"), "--archive", file, status=1)
-    assert "pip install 'dgfreq[huggingface]'" in message
+    assert 'pip install ".[huggingface]"' in message
 
 
 def test_a_parquet_file_writes_nothing_outside(call, unpack, tmp_path):

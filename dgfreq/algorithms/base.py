@@ -133,7 +133,7 @@ class Algorithm(nn.Module):
 
     @contextlib.contextmanager
     def holding_varying(self) -> Iterator[None]:
-        """For recording a graph, which must read those tensors and not set them."""
+        """While a CUDA graph is recorded, let `varying` read its tensors without setting them."""
         self._holds_varying = True
         try:
             yield
@@ -160,6 +160,7 @@ class Algorithm(nn.Module):
         self.after_step()
 
     def predict(self, images: Tensor) -> Tensor:
+        """The (B, classes) logits. Override it to predict with more than `network`."""
         return self.network(images)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -195,10 +196,11 @@ class Algorithm(nn.Module):
             self._rng.manual_seed(seed)  # In place, since a CUDA graph may hold it.
 
     def permutation(self, count: int) -> Tensor:
+        """The numbers below `count` in a random order, on the model's device."""
         return torch.randperm(count, generator=self.rng, device=self.rng.device)
 
     def other_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Those that the method keeps in attributes, beside `optimizer`."""
+        """The optimisers that the method keeps in attributes, other than `optimizer`."""
         kept = {k: v for k, v in vars(self).items() if isinstance(v, torch.optim.Optimizer)}
         return {name: own for name, own in kept.items() if own is not self._optimizer}
 
@@ -236,6 +238,7 @@ class Algorithm(nn.Module):
         }
 
     def load_training_state(self, state: dict[str, Any]) -> None:
+        """Restore what `training_state` returned, when a run resumes."""
         self.load_state_dict(self.frozen_weights() | state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
         for name, optimizer in self.other_optimizers().items():

@@ -56,7 +56,7 @@ class CDES(ERM):
             )
 
     def _by_filter(self, chosen: np.ndarray, labels: Tensor) -> Iterator[tuple[Any, Tensor]]:
-        """Each filter with its rows among `chosen`. Only SCR has to read the labels."""
+        """Pair each filter with the `chosen` images that it applies to. Only SCR needs labels."""
         owners = labels.cpu().numpy()[chosen] if len(self.filters) > 1 else np.zeros_like(chosen)
         for owner in np.unique(owners):
             yield self.filters[int(owner)], to_device(chosen[owners == owner], labels.device)

@@ -76,7 +76,7 @@ class CIRL(AmplitudeMix):
         return [{"params": own.parameters(), "lr": rate} for own in (self.masker, self.second_head)]
 
     def _head_losses(self, features: Tensor, labels: Tensor, mask: Tensor | None) -> list[Tensor]:
-        """Of the head on the masked features, and of the second head on the others."""
+        """The head's loss on the masked features, and the second head's loss on the others."""
         parts = (features, features) if mask is None else (features * mask, features * (1 - mask))
         heads = self.network.classifier, self.second_head
         return [F.cross_entropy(head(x), labels) for head, x in zip(heads, parts, strict=True)]

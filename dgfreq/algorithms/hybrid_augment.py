@@ -10,7 +10,7 @@ from dgfreq.registry import ALGORITHMS
 
 
 def _blurred(images: Tensor, sigma: float) -> Tensor:
-    """By a 3 x 3 Gaussian. torchvision's function would cost importing it, in every run."""
+    """Blur with a 3 x 3 Gaussian. Using torchvision's function would slow every run's start."""
     offsets = torch.arange(-1, 2, device=images.device, dtype=images.dtype)
     weights = (-0.5 * (offsets / sigma) ** 2).softmax(0)
     kernel = (weights[:, None] * weights).expand(images.shape[1], 1, 3, 3)

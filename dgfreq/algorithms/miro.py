@@ -16,7 +16,7 @@ _FIRST_VARIANCE, _LEAST_VARIANCE = 0.1, 1e-5
 
 
 def _features_and_layers(featurizer: Featurizer, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Each layer has its channels last. A transformer's keeps its class token."""
+    """The features, and each layer's output with channels last and any class token kept."""
     backbone = featurizer.backbone
     with outputs_of(backbone.landmarks()) as outputs:
         features = featurizer(images)

@@ -11,7 +11,7 @@ from dgfreq.networks import Backbone
 
 
 class FeatureStatistics(ERM):
-    """Each place fires on its own, with the chance in the hyperparameter named `PROBABILITY`."""
+    """Changes feature statistics at several layers, each with the chance named `PROBABILITY`."""
 
     PROBABILITY: ClassVar[str]
     EPSILON: ClassVar[float] = 1e-6
@@ -21,7 +21,7 @@ class FeatureStatistics(ERM):
         raise NotImplementedError
 
     def restyle(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        """From (B, C, 1, 1) statistics to the scale and the shift to apply to the maps."""
+        """Given the maps' (B, C, 1, 1) statistics, return the scale and shift to apply to them."""
         raise NotImplementedError
 
     def build(self) -> None:

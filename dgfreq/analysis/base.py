@@ -38,12 +38,13 @@ class Diagnostic:
     the CSV file. `figure`, `caption` and `summary` get one dataset's rows at a time.
 
     Class attributes:
-        NAME: of its subcommand and files.
-        OF: what `measure` gets: a `Bench` with a "model" or with only "data", or the `Sweeps` whose
-            "records" it reads. With "tables", `combine` makes its table from those that it `USES`.
-        PASSES: forward passes per sampled image, roughly, for the estimate of the time.
-        ONE_SEED: it is a picture of one model, so only each row's first seed is measured.
-        NEEDS: completes "It needs …", which is said if it has nothing to measure.
+        NAME: the name of its subcommand and of its files.
+        OF: what it measures. For "model", `measure` gets a `Bench` with a model, and for "data" one
+            without. For "records", it gets the `Sweeps`. For "tables", `combine` does all the work.
+        USES: the names of other diagnostics, whose tables `combine` gets.
+        PASSES: about how many forward passes it takes per image. It only serves the time estimate.
+        ONE_SEED: set it for a picture of one model. Only each row's first seed is then measured.
+        NEEDS: the end of the sentence "It needs …", which is shown if there is nothing to measure.
     """
 
     NAME: ClassVar[str]

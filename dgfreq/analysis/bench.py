@@ -66,7 +66,7 @@ class Sample(Rows):
 
 
 class Bench:
-    """A subject with its data and, unless it is a dataset, its model."""
+    """One model with the images that it has not trained on, or one dataset without a model."""
 
     def __init__(self, subject: Subject, options: Options, site: Site) -> None:
         self.subject, self.options, self.room = subject, options, _MOST_VALUES
@@ -85,7 +85,7 @@ class Bench:
 
     @functools.cached_property
     def model(self) -> nn.Module:
-        """From images in [0, 1] to logits, in evaluation mode."""
+        """The model, in evaluation mode. It takes images in [0, 1] and returns logits."""
         return self.load(self.subject.checkpoint)
 
     @functools.cached_property
@@ -127,7 +127,7 @@ class Bench:
         return [(name, role, rows) for name, role, rows in held if len(rows)]
 
     def _pooled(self, domains: Sequence[tuple[str, str, np.ndarray]], share: float) -> Sample:
-        """Each domain gives in proportion to its size, and only images of its own sample."""
+        """One sample of several domains, each in proportion to its size."""
         total = sum(len(rows) for *_, rows in domains)
         wanted = math.ceil(self.options.images * share) if share < math.inf else 0
         counts = np.diff(
@@ -143,7 +143,7 @@ class Bench:
         """A sample of each domain, or of each that has this role.
 
         Args:
-            share: of `--max_images`. Infinity takes all images.
+            share: the sample's size, as a share of `--max_images`. Infinity takes all images.
         """
         return [self._pooled([own], share) for own in self._held_out if role in ("", own[1])]
 
@@ -161,7 +161,7 @@ class Bench:
     def each(
         self, samples: Sequence[Sample], measure: Callable[[Sample], pd.DataFrame | None]
     ) -> pd.DataFrame | None:
-        """The tables of all samples as one, with the columns domain, role and images."""
+        """Call `measure` on each sample, and join the tables. Adds domain, role and images."""
 
         def tables() -> Iterator[pd.DataFrame]:
             for own in samples:

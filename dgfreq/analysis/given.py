@@ -26,7 +26,7 @@ def _place(source: str, last: bool) -> tuple[str, str]:
 def given_models(
     sources: Sequence[str], site: Site, image_size: int | None, last: bool
 ) -> list[Subject]:
-    """If any of them lacks a class of the folder, all are measured by their own predictions."""
+    """Open the models. If one lacks a class of the folder, own predictions serve as labels."""
     if not site.data_dir:
         raise UserError("--model needs --data_dir, a folder of images.")
     folder = LooseImages(site.data_dir)

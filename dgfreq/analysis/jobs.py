@@ -23,8 +23,10 @@ PROBLEMS = "problems.json"
 
 
 class Job(msgspec.Struct):
-    """Attributes:
-    results: by diagnostic, the name of its file, which lies beside the task's folder.
+    """All the diagnostics of one subject, which one task measures.
+
+    Attributes:
+        results: by diagnostic, the name of its file, which lies beside the task's folder.
     """
 
     subject: Subject

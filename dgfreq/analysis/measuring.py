@@ -27,14 +27,14 @@ from dgfreq.training.hardware import choose_device
 
 
 def _version(name: str) -> str:
-    """Of the code that a diagnostic's result depends on."""
+    """A hash of the code that a diagnostic's result depends on."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     definition: type = type(diagnostic_named(name))
     return digest(name, code_version(), sources, code_behind(definition).version)
 
 
 def _files(subject: Subject) -> list[str]:
-    """Those that its results depend on. A timm name has none."""
+    """The files that a subject's results depend on. A timm name has none."""
     if (path := Path(subject.checkpoint)).is_absolute() and path.is_dir():
         return sorted(map(str, path.iterdir()))
     files = [subject.checkpoint, subject.probe, *(file for _, file in subject.history)]

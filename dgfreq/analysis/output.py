@@ -146,7 +146,7 @@ def present_all(
     folder: Path,
     plugins: Sequence[str],
 ) -> dict[str, Output]:
-    """In child processes, which may run the user's code, and which draw side by side."""
+    """Write all tables and figures, in child processes that may run the user's code."""
     labels = [
         k for table in measured.values() for k in table.get("algorithm", pd.Series()).unique()
     ]

@@ -27,7 +27,7 @@ def on_targets(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def target_title(table: pd.DataFrame) -> str:
-    """For the rows of one target. A given model has trained on no domain of the folder."""
+    """The title of one target's panel. A model given by `--model` has no source domains."""
     name = table["target"].iloc[0]
     return str(name) if "labels" in table or name == "images" else f"target {name}"
 
@@ -158,5 +158,5 @@ def picture_panel(
 
 
 def picture_height(rows: int, lines: int) -> float:
-    """Of a sheet whose panels are `picture_panel`s."""
+    """The height of a sheet whose panels are `picture_panel`s."""
     return round(0.45 + rows * (WIDTH / 3 - 0.04 + 0.14 * lines), 1)

@@ -120,7 +120,7 @@ def band_outputs(
     batch_size: int | None = None,
     features: bool = False,
 ) -> list[Outputs]:
-    """For each radius in turn, those on the low-pass and then on the high-pass images."""
+    """For each radius in turn, the outputs on the low-pass and then on the high-pass images."""
     names = [(band, radius, range_mode) for radius in radii for band in ("low", "high")]
     return outputs_on(
         model, images, names, lambda _, x: band_views(x, radii, range_mode), batch_size, features
@@ -140,7 +140,7 @@ def accuracy(
 
 
 def penultimate_features(model: nn.Module, images: Images, batch_size: int | None = None) -> Tensor:
-    """(N, D), on the CPU: the input of the last linear layer that the model runs."""
+    """The input of the last linear layer that the model runs, as (N, D) on the CPU."""
     features = clean_outputs(model, images, batch_size, features=True).features
     assert features is not None
     return features

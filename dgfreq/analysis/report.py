@@ -27,11 +27,13 @@ _OPTIONS, _SITE, _LAUNCHER = Options(), Site(), Launcher()
 
 @dataclass
 class Findings:
-    """Attributes:
-    tables: by diagnostic.
-    problems: what had to be left out.
-    sentences: those that open a report.
-    undrawn: by diagnostic, the sentence that stands in for a figure with nothing to show.
+    """What `analyze` found.
+
+    Attributes:
+        tables: by diagnostic.
+        problems: what had to be left out.
+        sentences: those that open a report.
+        undrawn: by diagnostic, the sentence that stands in for a figure with nothing to show.
     """
 
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
@@ -64,7 +66,7 @@ def _measure(
     launcher: Launcher,
     output: Path,
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """On the models, and on each of their datasets once."""
+    """Measure each model, and each of their datasets once."""
     from dgfreq.analysis.inputs import default_radii
     from dgfreq.analysis.measuring import measure_all
     from dgfreq.analysis.subjects import Subject
@@ -141,8 +143,9 @@ def analyze(
             diagnostic_named(name)
     needed = in_child(lambda: _needed(names), site.plugins)
     sweeps = Sweeps([] if dataset or models else input_dirs, every_run)
-    for folder in (folder for folder in sweeps.folders if not Path(folder).expanduser().is_dir()):
-        raise UserError(f"--input_dir {folder} is not a folder.")
+    for folder in sweeps.folders:
+        if not Path(folder).expanduser().is_dir():
+            raise UserError(f"--input_dir {folder} is not a folder.")
     output, result = Path(output_dir).resolve(), Findings()
     measured: dict[str, pd.DataFrame] = {}
     subjects = _subjects(sweeps, dataset, models, image_size, site, last) if needed.passes else []

@@ -29,7 +29,7 @@ plugins: list[str] = []
 
 
 def through_bridge(launch: Callable[[list[str]], Any]) -> Callable[[list[str]], Any]:
-    """DomainBed's commands start a bare `python`, in which nothing of ours is registered."""
+    """Send a command of DomainBed's through the bridge, so that our names are registered."""
 
     def launch_bridged(commands: list[str]) -> Any:
         flags = [word for plugin in plugins for word in ("--plugin", plugin)]
@@ -47,7 +47,7 @@ def _by_folder(commands: list[str]) -> dict[Path, list[str]]:
 
 
 def _require_done(commands: list[str]) -> None:
-    """DomainBed's launchers ignore their commands' exit statuses."""
+    """Check that the runs finished, since DomainBed's launchers ignore exit statuses."""
     if failed := [folder for folder in _by_folder(commands) if not RunFolder(folder).done.exists()]:
         logs = listing([folder / "err.txt" for folder in failed])
         raise UserError(f"{len(failed)} of {counted(len(commands), 'run')} failed. See:{logs}")

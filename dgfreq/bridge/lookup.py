@@ -11,7 +11,7 @@ _BASES = {"algorithm": "Algorithm", "dataset": "MultipleDomainDataset"}
 
 
 def names(kind: str) -> list[str]:
-    """Those that the checkout lists. `find` also takes the classes that it leaves out."""
+    """The names that the checkout lists. `find` also finds classes that are not listed."""
     if not checkout.locate():
         return []
     module = checkout.module(f"{kind}s")

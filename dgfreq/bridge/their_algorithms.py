@@ -138,7 +138,7 @@ class Upstream(Algorithm):
             )
 
     def _copy_of_featurizer(self, *_: Any) -> nn.Module:
-        """For Fish, which builds a network in each step and overwrites its weights."""
+        """A cheap copy for Fish, which builds a network in each step and overwrites its weights."""
         return copy.deepcopy(next(m for m in self.modules() if isinstance(m, _Featurizer)))
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, Any]:

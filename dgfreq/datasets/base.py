@@ -66,7 +66,7 @@ class Data:
     def from_arrays(
         cls, domains: Sequence[tuple[np.ndarray, np.ndarray]], classes: Sequence[str]
     ) -> "Data":
-        """From a pair per domain: uint8 (N, H, W, C) images and (N,) labels that count from 0."""
+        """Make one from a pair per domain: uint8 (N, H, W, C) images, and (N,) labels from 0."""
         pixels, labels = (np.concatenate(parts) for parts in zip(*domains, strict=True))
         if pixels.dtype != np.uint8 or pixels.ndim != 4 or labels.shape != pixels.shape[:1]:
             raise DatasetError("Each domain needs uint8 (N, H, W, C) images and (N,) labels.")
@@ -78,7 +78,7 @@ class Data:
 
     @property
     def domains(self) -> list[np.ndarray]:
-        """Each domain's rows."""
+        """For each domain, the indices of its images."""
         ends = itertools.accumulate(self.domain_sizes, initial=0)
         return [np.arange(start, end) for start, end in itertools.pairwise(ends)]
 
@@ -89,7 +89,7 @@ class Data:
 
 
 class Dataset:
-    """A declaration. Making one touches no file, so that a sweep can be planned without them.
+    """Describes a dataset. Only `load` reads files, so a sweep can be planned without them.
 
     Class attributes:
         DOMAINS: their order fixes what `test_envs` means in every record.

@@ -204,7 +204,7 @@ def _accept_truncated(dataset: Dataset, data: Data, paths: Sequence[str]) -> Non
 def load_files(
     dataset: Dataset, domains: Sequence[Sequence[tuple[str, int]]], classes: Sequence[str]
 ) -> Data:
-    """From each domain's (path, label) pairs. Every file is decoded, and so checked, once."""
+    """Load each domain's (path, label) pairs. Every file is decoded, and so checked, once."""
     paths = [path for domain in domains for path, _ in domain]
     side = stored_side(dataset.hparams["image_size"])
     key = ("files", side, str(size_limit()), file_stamps(paths))

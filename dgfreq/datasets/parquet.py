@@ -15,7 +15,9 @@ _REQUIRED = ("image", "domain", "label")
 
 def require_pyarrow() -> None:
     if not importlib.util.find_spec("pyarrow"):
-        raise DatasetError("Parquet files need pyarrow: pip install 'dgfreq[huggingface]'")
+        raise DatasetError(
+            'Parquet files need pyarrow. In dgfreq\'s folder, run: pip install ".[huggingface]"'
+        )
 
 
 def _plain_name(name: Any) -> str:

@@ -32,7 +32,7 @@ Batch = tuple[Any, np.ndarray]
 
 
 def batch_of(fill: Callable[[np.ndarray], Any], sizes: np.ndarray) -> Batch:
-    """From a function that fills the slots of some of the images, and their (B, 2) sizes."""
+    """Build a batch, given a function that writes some images into it and their (B, 2) sizes."""
     if len(sizes) * sizes.max(0).prod() > _MOST_PADDING * sizes.prod(1).sum():
         return UnevenSlots(fill, len(sizes)), sizes
     return fill(np.arange(len(sizes))), sizes

@@ -47,7 +47,7 @@ class DomainImages(NamedTuple):
 
 
 def _split_folders(folders: Sequence[Path]) -> dict[Path, str]:
-    """Those that are named as splits. "full" beside "train" only repeats the others."""
+    """The folders that are named as splits. A "full" beside "train" only repeats the others."""
     splits = {path: split for path in folders if (split := split_named(path.name))}
     unions = [path for path in splits if layout.bare(path.name) in ("full", "trainval")]
     if any(split == layout.TRAIN and path not in unions for path, split in splits.items()):
@@ -138,7 +138,7 @@ def may_be_image(path: str) -> bool:
 
 
 def by_suffix(paths: Sequence[str]) -> str:
-    """Such as "180 .dcm, 2 .txt"."""
+    """Count files by their suffix, as in "180 .dcm, 2 .txt"."""
     counts = Counter(os.path.splitext(path)[1].lower() or "without a suffix" for path in paths)
     return ", ".join(f"{count} {suffix}" for suffix, count in counts.most_common(5))
 

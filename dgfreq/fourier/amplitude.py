@@ -75,11 +75,11 @@ def centred_amplitude(images: Tensor) -> Tensor:
 
 
 def amplitude_only(images: Tensor) -> Tensor:
-    """Images with their amplitude and zero phase; raw values."""
+    """Images with their amplitude and zero phase. They are not brought into [0, 1]."""
     return torch.fft.irfft2(torch.fft.rfft2(widen(images)).abs(), s=images.shape[-2:])
 
 
 def phase_only(images: Tensor) -> Tensor:
-    """Images with their phase and unit amplitude; raw values."""
+    """Images with their phase and unit amplitude. They are not brought into [0, 1]."""
     spectrum = torch.fft.rfft2(widen(images)) + _NUDGE
     return torch.fft.irfft2(spectrum.sgn(), s=images.shape[-2:])

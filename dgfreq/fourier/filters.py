@@ -11,7 +11,7 @@ RANGE_MODES = ("minmax", "clip", "none")
 
 
 def low_mask(height: int, width: int, radius: float, strict: bool = False) -> Tensor:
-    """(H, W), bool, centred: the cells within `radius` of DC (`strict`: not those on it)."""
+    """An (H, W) mask with DC at its centre, true up to `radius`, or below it if `strict`."""
     if not radius >= 0:
         raise ValueError(f"A radius must be at least 0, not {radius}.")
     distance = radius_grid(height, width)
@@ -41,7 +41,7 @@ def high_pass(images: Tensor, radius: float, strict: bool = False) -> Tensor:
 
 
 def band_pass(images: Tensor, inner: float | None, outer: float | None) -> Tensor:
-    """The band (`inner`, `outer`]. None leaves that side open."""
+    """Keep the frequencies above `inner` and up to `outer`. None leaves that side open."""
     below = widen(images) if outer is None else low_pass(images, outer)
     return below if inner is None else below - low_pass(images, inner)
 
@@ -59,7 +59,7 @@ def to_range(images: Tensor, mode: str = "minmax") -> Tensor:
 
 
 def recombine(low: Tensor, high: Tensor, radius: float, mode: str = "minmax") -> Tensor:
-    """The low frequencies of `low` plus the high frequencies of `high`, then the range step."""
+    """The low frequencies of `low` plus the high frequencies of `high`, through `to_range`."""
     return in_chunks(
         lambda a, b: to_range(low_pass(a - b, radius).add_(b), mode), widen(low), widen(high)
     )

@@ -97,7 +97,7 @@ def open_model(source: str, checkpoint: str = "selected", image_size: int | None
 
 
 def class_names(model: Any, source: str, given: Sequence[str] | None = None) -> list[str]:
-    """Those that are `given`, else the model's own, else those of the data that it trained on."""
+    """The `given` class names, else the model's own, else those of the data it trained on."""
     if given:
         if len(given) != model.num_classes:
             raise UserError(f"The model has {model.num_classes} classes, not {len(given)}.")

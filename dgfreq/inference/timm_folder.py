@@ -37,7 +37,7 @@ def _obstacle(model: nn.Module) -> str:
 
 
 def _backbone_weights(body: nn.Module) -> dict[str, Tensor]:
-    """With LoRA's updates added to the layers that they belong to."""
+    """The backbone's weights, with LoRA's updates added to the layers that they belong to."""
     for module in body.modules():
         if hasattr(module, "lora_A"):
             module.merge()  # type: ignore[operator]

@@ -89,8 +89,8 @@ def _tables_of(
 
 
 def _check_names(what: str, names: Iterable[str], known: Iterable[str]) -> None:
-    for name in set(names) - set(known):
-        raise UserError(f"Unknown {what} {name!r}. {suggest(name, known)}")
+    if unknown := sorted(set(names) - set(known)):
+        raise UserError(f"Unknown {what} {unknown[0]!r}. {suggest(unknown[0], known)}")
 
 
 def leaderboard(

@@ -149,7 +149,7 @@ def _cost_of(runs: Sequence[Run]) -> dict[str, Cell]:
 
 
 def cost(evidence: Evidence, main: Table) -> Iterator[Table]:
-    """Of all the benchmark's runs, whatever they hold out."""
+    """Time and memory over all of the benchmark's runs, whichever domains they hold out."""
     rows, entries = [], evidence.group.entries
     for entry in entries:
         marks = set().union(*evidence.marks_of_runs[entry].values())

@@ -129,7 +129,7 @@ def _markdown(board: Leaderboard) -> str:
 
 
 def render(board: Leaderboard, style: str = "text") -> str:
-    """`style` is one of `FORMATS`."""
+    """A leaderboard as text, in one of `FORMATS`."""
     if style == "csv":
         return cells_as_csv(board).rstrip("\n")
     if style == "json":

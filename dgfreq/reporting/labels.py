@@ -52,7 +52,7 @@ def _additions(entry: Entry) -> dict[str, str]:
 
 
 def title_of(entry: Entry, by_name: bool = True) -> str:
-    """Such as "ERM + SWAD". A sweep file's name stands for all but a later `dgfreq average`."""
+    """A row's title, such as "ERM + SWAD". A sweep file's name replaces all but an average."""
     additions = _additions(entry)
     if entry.name and by_name:
         return " + ".join([entry.name, *(v for k, v in additions.items() if k == "average")])

@@ -92,7 +92,7 @@ def remarks(board: Leaderboard) -> list[str]:
 
 
 def _all_floats(board: Leaderboard) -> Iterator[str]:
-    """Each table has all its notes, so that it can be pasted alone."""
+    """Each table as a float with all of its notes, so that it can be pasted alone."""
     keys = Counter[str]()
     for table in board.tables:
         words = re.findall(r"[a-z0-9]+", f"{table.kind} {table.dataset} {table.selection}".lower())

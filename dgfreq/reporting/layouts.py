@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
 
 def _results_of(entry: Entry, group: Group) -> set[Held]:
-    """Its held-out sets, without the pairs that only serve leave-one-domain-out selection."""
+    """A row's held-out sets, without the pairs that only serve leave-one-domain-out selection."""
     if "leave_one_out" not in protocol_named(group.benchmark.protocol).rules:
         return entry.held_sets
     alone = {held[0] for held in entry.held_sets if len(held) == 1}
@@ -77,7 +77,7 @@ def _columns(sets: list[Held], group: Group) -> tuple[str, list[Target], int]:
 
 
 def layouts_of(group: Group) -> list[Layout]:
-    """One for each number of held-out domains with which some run has finished."""
+    """A layout for each number of held-out domains with which some run has finished."""
     by_size: dict[int, dict[Entry, set[Held]]] = defaultdict(lambda: defaultdict(set))
     for entry in group.entries:
         for held in _results_of(entry, group):

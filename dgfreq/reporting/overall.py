@@ -26,7 +26,7 @@ Method = dict[str, Entry]
 
 
 def _columns(parts: Sequence[DatasetResults]) -> dict[str, DatasetResults]:
-    """By name, which says so if the column covers only some of the dataset's targets."""
+    """The datasets by column name. A name lists the targets if only some of them were run."""
     columns, used = {}, Counter[str]()
     for part in parts:
         layout, name = part.evidence.layout, part.evidence.group.dataset_title
@@ -43,12 +43,12 @@ def _columns(parts: Sequence[DatasetResults]) -> dict[str, DatasetResults]:
 
 
 def _chosen_value(entry: Entry, name: str) -> Any:
-    """None for a default, which may be another on each dataset."""
+    """A setting's value, or None if it was left at its default, which varies by dataset."""
     return value_of(entry, name) if name in entry.named or name in entry.shown else None
 
 
 def _telling(columns: dict[str, DatasetResults]) -> dict[str, set[str]]:
-    """By title, the settings that tell two of its rows apart on some dataset."""
+    """For each title, the settings that tell two rows of that title apart on some dataset."""
     telling = defaultdict(set)
     for part in columns.values():
         by_title = defaultdict(list)
@@ -62,7 +62,7 @@ def _telling(columns: dict[str, DatasetResults]) -> dict[str, set[str]]:
 
 
 def _methods(columns: dict[str, DatasetResults]) -> dict[str, Method]:
-    """By label. Settings that were only chosen for each dataset leave a method one row."""
+    """The table's rows by label. A method stays one row if its settings vary only by dataset."""
     telling = _telling(columns)
     found: dict[bytes, tuple[dict[str, Any], Method]] = {}
     for column, part in columns.items():
@@ -186,7 +186,7 @@ def _table(parts: Sequence[DatasetResults], baseline: str) -> Table:
 
 
 def overall_tables(parts: Sequence[DatasetResults], baseline: str, fewest: int) -> Iterator[Table]:
-    """One for each protocol, rule and kind of experiment that has `fewest` datasets or more."""
+    """A table for each protocol, rule and kind of experiment with `fewest` datasets or more."""
     alike = defaultdict(list)
     for part in parts:
         group, layout = part.evidence.group, part.evidence.layout

@@ -86,7 +86,7 @@ class Sheet(Figure):
         return axes
 
     def colour_bar(self, picture: Any, label: str) -> None:
-        """In the latest panel, whose right margin must be 0.7."""
+        """Add a colour bar to the latest panel, whose right margin must be 0.7."""
         box = WIDTH - 0.64, 0.5, 0.08, self.height - 0.55 - _TITLE
         self.colorbar(picture, cax=self.add_to_panel(box), label=label).ax.locator_params(nbins=4)
 

@@ -70,9 +70,11 @@ class Cell:
 
 @dataclass
 class Row:
-    """Attributes:
-    contest: the rows that share it compete for the best value of a column. None does not compete.
-    definition: what the name stands for, if a sweep file has given it.
+    """One row of a table.
+
+    Attributes:
+        contest: the rows that share it compete for the best value. With None, it does not.
+        definition: what the name stands for, if a sweep file has given it.
     """
 
     label: str
@@ -88,9 +90,11 @@ class Row:
 
 @dataclass
 class Table:
-    """Attributes:
-    plotted: the columns that hold its results, if they are worth a plot.
-    ranked: the columns whose best values are shown in bold.
+    """One table of a leaderboard.
+
+    Attributes:
+        plotted: the columns that hold its results, if they are worth a plot.
+        ranked: the columns whose best values are shown in bold.
     """
 
     kind: str
@@ -167,7 +171,7 @@ def one_line(text: str) -> str:
 
 
 def span(counts: Iterable[int]) -> str:
-    """Such as "20", or "1-20" where they differ."""
+    """The counts as text: "20" if they are equal, or a range such as "1-20"."""
     counts = list(counts) or [0]
     return str(counts[0]) if min(counts) == max(counts) else f"{min(counts)}-{max(counts)}"
 

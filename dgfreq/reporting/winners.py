@@ -24,7 +24,7 @@ _HEADING = """\
 
 
 def _winners(group: Group) -> dict[Entry, dict[str, Pick]]:
-    """By row and target's name. Averages and DomainBed's runs cannot be launched from a file."""
+    """The best pick by row and target. No file can launch averages or DomainBed's runs."""
     winners: dict[Entry, dict[str, Pick]] = defaultdict(dict)
     for entry, pick in reported_picks(group):
         if not (entry.by_domainbed or pick.run.head.members):
@@ -80,9 +80,9 @@ def best_as_sweep_file(root: Path, beside: Path) -> str:
                 warnings = "# The sweep had unfinished runs, which might have won.\n"
     if not variants:
         raise UserError(f"{root} has no finished run that dgfreq has trained.")
-    for name in (name for name, values in flags.items() if len(values) > 1):
+    if varied := [name for name, values in flags.items() if len(values) > 1]:
         raise UserError(
-            f"The runs in {root} differ in {name}, of which a sweep file has only one. "
+            f"The runs in {root} differ in {varied[0]}, of which a sweep file has only one. "
             "`dgfreq leaderboard --tables choices` lists their winners."
         )
     sweep: dict[str, Any] = {"datasets": list(datasets), "algorithms": list(variants)}

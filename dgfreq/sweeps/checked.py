@@ -21,10 +21,12 @@ _KEPT = 20
 
 
 class CheckedRun(msgspec.Struct, array_like=True, gc=False):
-    """Attributes:
-    spec: with the versions of its code as they are on disk.
-    key: equal for two runs if they differ at most in code and precision.
-    shape: equal for two runs if they can share compiled code.
+    """What the check before a launch found out about one run.
+
+    Attributes:
+        spec: with the versions of its code as they are on disk.
+        key: equal for two runs if they differ at most in code and precision.
+        shape: equal for two runs if they can share compiled code.
     """
 
     spec: RunSpec
@@ -42,13 +44,15 @@ class OldRun(msgspec.Struct):
 
 
 class Checked(msgspec.Struct):
-    """Attributes:
-    sweep: None if the launch continues the folder's runs.
-    plan, data, notes: what to tell the user.
-    fingerprints: for each dataset, that of each way in which it is loaded and split.
-    native_precision: what `auto` means on this machine, or "auto" if the runs go elsewhere.
-    files: the source of the user's code.
-    memory, imports, shares: as in `Work`.
+    """What the check before a launch found out about the whole sweep.
+
+    Attributes:
+        sweep: None if the launch continues the folder's runs.
+        plan, data, notes: what to tell the user.
+        fingerprints: for each dataset, that of each way in which it is loaded and split.
+        native_precision: what `auto` means on this machine, or "auto" if the runs go elsewhere.
+        files: the source of the user's code.
+        memory, imports, shares: as in `Work`.
     """
 
     sweep: Sweep | None

@@ -32,7 +32,7 @@ class Sweep(msgspec.Struct, frozen=True):
     plugins: list[str] = []
 
     def overridden(self, stored: dict[str, Any], flags: dict[str, Any]) -> "Sweep":
-        """With `--hparams` over the file's, key by key, wherever the file sets that key."""
+        """A copy in which each key of `--hparams` replaces that key wherever the file sets it."""
 
         def without(table: dict[str, Any], own: Any = ()) -> dict[str, Any]:
             return {

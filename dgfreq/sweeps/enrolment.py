@@ -129,7 +129,7 @@ class Enrolment:
             )
 
     def _enter_runs(self) -> dict[str, RunSpec]:
-        """Each experiment once. One that has started stays as it started."""
+        """Enter each experiment once. A run that has started keeps the command it started with."""
         manifest, runs, short = self.manifest, {}, 0
         for run in self.checked.runs:
             name, spec = self._name(run)

@@ -33,7 +33,7 @@ def row_titles(runs: Mapping[str, RunSpec]) -> dict[str, str]:
 
 
 def describe_run(title: str, spec: RunSpec, folder: Path) -> str:
-    """Such as "PhaMa on PACS, target A, seed 0: 81.2% on the target, 95.0% on validation"."""
+    """A line such as "PhaMa on PACS, target A, seed 0: 81.2% on the target"."""
     records, own = [], RunFolder(folder)
     with contextlib.suppress(OSError, ValueError):
         records = [json.loads(line) for line in own.results.read_bytes().splitlines()]

@@ -54,7 +54,7 @@ def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:
 
 
 def task_steps(payload: Any, site: Site, folder: Path, stop: StopFlag) -> Iterator[None]:
-    """For a lasting worker, in which other runs may take steps in between."""
+    """A run as a series of steps, so that a lasting worker can interleave several runs."""
     steps, device = _steps(payload, site, folder, stop), hardware.choose_device(site.device)
     shares_card = device.type == "cuda" and untried_gpu_paths()
     return on_own_stream(steps, device) if shares_card else steps

@@ -37,7 +37,7 @@ def _minutes(limit: str) -> float:
 
 
 def check_time_limit(launcher: Launcher) -> None:
-    """By default SLURM takes a job that asks for more than its partition's time, for ever."""
+    """Refuse more time than the partition allows. SLURM would keep such a job waiting for ever."""
     options, clusters = sbatch.effective_options(launcher), sbatch.clusters(launcher)
     # These can lift the limit or lower the request. `check_wait` covers them.
     if {"qos", "reservation", "time-min"} & options.keys() or not queue.is_one_cluster(clusters):

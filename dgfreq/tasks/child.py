@@ -96,7 +96,7 @@ class Child:
 
 
 def in_children(functions: Sequence[Callable[[], Any]], plugins: Sequence[str] = ()) -> list[Any]:
-    """Their values, computed at once in children that load `plugins`.
+    """Call the functions side by side, each in a child that loads `plugins`. Returns the values.
 
     This process runs no plugin's code, and so stays safe to fork.
     """

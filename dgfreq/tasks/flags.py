@@ -63,7 +63,7 @@ def _says_yes(question: str) -> bool:
 
 
 def confirm(question: str, skip: bool) -> bool:
-    """For what loses nothing: ask at a terminal. Without one, the command is the consent."""
+    """Ask at a terminal, and otherwise go ahead. Use it only where nothing can be lost."""
     if skip or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         return True
     return _says_yes(question)

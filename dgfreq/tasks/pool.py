@@ -33,7 +33,7 @@ def preload(work: Work) -> Any:
 
 
 class _ProcessPerTask:
-    """It keeps one task's failure, and whatever else it leaves behind, from the others."""
+    """Gives each task its own process, so that its failure or leftovers reach no other task."""
 
     def __init__(
         self, module: Any, work: Work, root: Path, slots: Sequence[Slot], stop: StopFlag

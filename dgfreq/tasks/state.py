@@ -20,12 +20,14 @@ LAUNCHABLE = ("todo", "stopped", "failed", "damaged")
 
 @dataclass
 class Survey:
-    """Attributes:
-    failures: why each failed, damaged or diverged task is so.
-    claims: each task's latest submission and job index.
-    live: the submissions that still have a process or a job.
-    jobs: their jobs in SLURM's queue, by submission and index.
-    problem: why some states are unknown.
+    """The states of a folder's tasks at one moment.
+
+    Attributes:
+        failures: why each failed, damaged or diverged task is so.
+        claims: each task's latest submission and job index.
+        live: the submissions that still have a process or a job.
+        jobs: their jobs in SLURM's queue, by submission and index.
+        problem: why some states are unknown.
     """
 
     root: Path

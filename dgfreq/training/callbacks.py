@@ -12,7 +12,7 @@ from dgfreq.spec import Site, target_name
 
 
 class Callback:
-    """Is told a run's numbers. It never sees the model, so it changes no result.
+    """Receives a run's losses and accuracies. It never sees the model, so it changes no result.
 
     One is made each time that a run starts or resumes.
 

@@ -69,7 +69,7 @@ def model_contents(experiment: Experiment, step: int) -> dict[str, Any]:
 
 
 def checkpoint_file(folder: Path, name: str) -> Path:
-    """In a run's folder, made by dgfreq or DomainBed."""
+    """The file of a named checkpoint in a run's folder, made by dgfreq or DomainBed."""
     upstream = folder / ("model.pkl" if name in ("selected", "last") else f"model_{name}.pkl")
     ours = RunFolder(folder).checkpoint(name)
     return upstream if upstream.exists() and not ours.exists() else ours

@@ -41,7 +41,7 @@ def _method_version(algorithm: type) -> str:
 
 @functools.cache
 def _version_of_patches(plugins: tuple[str, ...]) -> str:
-    """Of the plugins that register nothing. They can only be there to change other code."""
+    """A hash of the plugins that register nothing. They can only be there to change other code."""
     classes = [cls for registry in REGISTRIES for cls in registry.classes]
     homes = {getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in classes}
     versions = []

@@ -21,7 +21,7 @@ _MOST_VARIANTS = 4096
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For fixed shapes, which are faster, and with the same random draws as the plain function."""
+    """Compile for fixed shapes, which is faster, and keep the plain function's random draws."""
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     torch._dynamo.config.accumulated_recompile_limit = _MOST_VARIANTS
     return torch.compile(function, dynamic=False, options={"fallback_random": True})

@@ -95,7 +95,7 @@ class Evaluator:
 
     @torch.no_grad()
     def score(self, data: Data, rows: np.ndarray, balanced: bool = False) -> Score:
-        """With `balanced`, every class counts equally, as under DomainBed's `class_balanced`."""
+        """Score a model. With `balanced`, all classes count equally, as with `class_balanced`."""
         hits, seen, loss = [], [], torch.zeros((), device=self.device)
         for images, labels in self.batches(data, rows):
             logits = self.model(images)

@@ -55,7 +55,7 @@ def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
 
 
 def _checksum(model: torch.nn.Module) -> str:
-    """Of the weights' sizes and a sample of their values, which is enough to tell starts apart."""
+    """A hash of the weights' sizes and of some of their values, enough to tell starts apart."""
     samples = [
         (list(own.shape), own.detach().flatten()[:64].float().tolist())
         for own in model.parameters()

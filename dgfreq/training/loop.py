@@ -29,11 +29,13 @@ _PROGRESS_SECONDS = 10
 
 
 class TrainerState(msgspec.Struct):
-    """Attributes:
-    step: the updates done.
-    evaluated: the updates that were done when the last evaluation ended.
-    logged: the sum and the count of each logged value since the last evaluation.
-    update_seconds: the time spent in updates since then.
+    """What a run saves, beside the algorithm's state, in order to resume.
+
+    Attributes:
+        step: the updates done.
+        evaluated: the updates that were done when the last evaluation ended.
+        logged: the sum and the count of each logged value since the last evaluation.
+        update_seconds: the time spent in updates since then.
     """
 
     step: int = 0
@@ -163,8 +165,10 @@ class Trainer:
         self.state = TrainerState(**contents["trainer"])
         self.algorithm.load_training_state(contents["algorithm"])
         saved = contents["algorithm"].get("other_optimizers", {})
-        for name in saved.keys() - self.algorithm.other_optimizers().keys():
-            raise UserError(f"The run cannot resume unless `build` makes the optimiser {name}.")
+        if missing := sorted(saved.keys() - self.algorithm.other_optimizers().keys()):
+            raise UserError(
+                f"The run cannot resume unless `build` makes the optimiser {missing[0]}."
+            )
         self.averaging.load_state_dict(contents["averaging"])
         self.log.info("Resuming after %d of %d steps.", self.state.step, self.schedule.steps)
         if self.state.evaluated == self.state.step:

@@ -42,7 +42,8 @@ def measure(experiment: Experiment, stop: Any, last: bool, targets: bool = True)
             if len(splits.outside[env]):
                 outside = evaluator.score(data, splits.outside[env], balanced)
                 result[f"env{env}_out_acc"] = outside.accuracy
-                validation += [outside] * (env in splits.sources)
+                if env in splits.sources:
+                    validation.append(outside)
             elif env in splits.targets:
                 # The whole domain is the test set. DomainBed finds domains by this key.
                 result[f"env{env}_out_acc"] = inside.accuracy

@@ -58,7 +58,7 @@ def _own_space(algorithm: Any) -> Space:
 
 
 def _weights_normalization(architecture: Architecture) -> str:
-    """Its name if it has one, so that naming it gives the same experiment."""
+    """The weights' own normalisation. A named one goes by its name, so both spellings match."""
     named = (name for name, own in NORMALIZATIONS.items() if own == architecture.normalization)
     return next(named, "auto")
 

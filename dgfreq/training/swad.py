@@ -19,12 +19,14 @@ class Segment(NamedTuple):
 
 @dataclasses.dataclass
 class SwadState:
-    """Attributes:
-    segment, segment_steps: the running mean since the last evaluation, and its length.
-    recent: the latest segments, as many as the longer of the two patiences.
-    optimum: the step at which the loss stopped falling, once that is known.
-    threshold: the loss above which the model counts as overfitted.
-    mean, window: the average so far, and the last step of each segment in it.
+    """What SWAD remembers between evaluations.
+
+    Attributes:
+        segment, segment_steps: the running mean since the last evaluation, and its length.
+        recent: the latest segments, as many as the longer of the two patiences.
+        optimum: the step at which the loss stopped falling, once that is known.
+        threshold: the loss above which the model counts as overfitted.
+        mean, window: the average so far, and the last step of each segment in it.
     """
 
     segment: list[Tensor] = dataclasses.field(default_factory=list)

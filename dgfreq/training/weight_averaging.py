@@ -13,7 +13,7 @@ from dgfreq.training.swad import Swad, running_mean
 
 
 class Evaluation(NamedTuple):
-    """Its scores, whether they make a record, and whether the run ends with it."""
+    """An evaluation's scores, whether they make a record, and whether the run ends with it."""
 
     scores: dict[str, Any]
     is_recorded: bool

@@ -37,7 +37,10 @@ def band_accuracy(
     range_mode: str = "minmax",
     batch_size: int | None = None,
 ) -> pd.DataFrame:
-    """Accuracy on filtered images: band ("low" or "high"), radius, accuracy (0 to 1)."""
+    """Accuracy on low-pass and high-pass images.
+
+    The columns are band ("low" or "high"), radius and accuracy (0 to 1).
+    """
     labels = as_labels(labels, images)
     radii = default_radii(images.shape[-2]) if radii is None else radii
     outputs = band_outputs(model, images, radii, range_mode, batch_size)
@@ -47,7 +50,7 @@ def band_accuracy(
 
 
 def filter_terms(table: pd.DataFrame) -> str:
-    """For the caption of any figure of filtered images."""
+    """Sentences that define the filters, for the caption of a figure of filtered images."""
     steps = {"minmax": "stretched to the full range", "clip": "clipped", "none": "left as they are"}
     return (
         "A low-pass image keeps the frequencies up to the radius, and a high-pass image those "

@@ -37,7 +37,7 @@ class ChangeRate(Diagnostic):
     )
 
     def combine(self, table: pd.DataFrame, used: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-        """Each Mixup or CutMix run against the ERM run with its recipe, target and seed."""
+        """Compare each Mixup or CutMix run with the ERM run of its recipe, target and seed."""
         if "_method" not in (spectra := used["gradients"]):
             return table
         mixed = spectra[spectra["_method"].str.fullmatch(_MIXING)]

@@ -29,7 +29,7 @@ _MOST_NAMED = 12
 def confusion_counts(
     model: nn.Module, images: Images, labels: Any, batch_size: int | None = None
 ) -> pd.DataFrame:
-    """label, predicted and count, for each pair that occurs."""
+    """Count each pair of true and predicted class. The columns are label, predicted and count."""
     predicted = clean_outputs(model, images, batch_size).predicted
     pairs = pd.DataFrame(
         {"label": as_labels(labels, images).numpy(), "predicted": predicted.numpy()}
@@ -38,7 +38,7 @@ def confusion_counts(
 
 
 def class_accuracy(table: pd.DataFrame) -> pd.DataFrame:
-    """From the counts: a row for each model, domain and class, with its accuracy and images."""
+    """Turn the counts into a row for each model, domain and class, with its accuracy."""
     keys = [
         k
         for k in ("dataset", "algorithm", "target", "trial", "run", "domain", "label")

@@ -27,9 +27,10 @@ def corruption_error(
     sets: Mapping[tuple[str, int], tuple[Images, Any]],
     batch_size: int | None = None,
 ) -> pd.DataFrame:
-    """From (images, labels) by (corruption, severity): corruption, severity, error (0 to 1).
+    """The error on each of `sets`, which maps (corruption, severity) to (images, labels).
 
-    Over all 75 sets of CIFAR-C, the mean error in percent is the mCE.
+    The columns are corruption, severity and error (0 to 1). Over all 75 sets of CIFAR-C, the mean
+    error in percent is the mCE.
     """
     rows = [(*key, 1 - accuracy(model, *pair, batch_size)) for key, pair in sets.items()]
     return pd.DataFrame(rows, columns=["corruption", "severity", "error"])

@@ -34,7 +34,7 @@ _LEAST_KAPPA, _LEAST_SENSITIVITY = 0.1, 0.25
 
 
 def _kappa(predicted: Tensor, labels: Tensor) -> float:
-    """Cohen's: 1 if all are right, and 0 for a model that guesses or always names one class."""
+    """Cohen's kappa: 1 if all are right, and 0 for a model that guesses or names one class."""
     size = int(max(predicted.max(), labels.max())) + 1
     chance = (
         int(predicted.bincount(minlength=size) @ labels.bincount(minlength=size)) / len(labels) ** 2

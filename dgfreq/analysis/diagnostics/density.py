@@ -21,7 +21,10 @@ from dgfreq.reporting.sheet import Sheet
 def dataset_density(
     images: Images, groups: Any = None, preset: str = "image", batch_size: int | None = None
 ) -> pd.DataFrame:
-    """Spectral density over all images, or for each of (N,) `groups`: group, ring, mean, std."""
+    """The spectral density of all images, or of each group if (N,) `groups` are given.
+
+    The columns are group, ring, mean and std.
+    """
     curves = per_image(lambda x: spectral_density(x, preset), images, batch_size).double().numpy()
     groups = np.full(len(curves), "all") if groups is None else np.asarray(groups)
     rings = ring_numbers(images.shape[-2], images.shape[-1], preset)

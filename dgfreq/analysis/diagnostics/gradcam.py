@@ -64,7 +64,7 @@ def _logits_and_layers(
 
 
 def _coarse_maps(score: Tensor, layers: list[_Layer]) -> Tensor:
-    """At the last layer that has enough positions, and whose positions reach the score."""
+    """Grad-CAM at the last layer that has enough positions and that affects the score."""
     sides = [as_map(raw).shape[-1] for raw, as_map in layers]
     for (raw, as_map), side in zip(layers[::-1], sides[::-1], strict=True):
         if side >= min(_LEAST_SIDE, max(sides)):

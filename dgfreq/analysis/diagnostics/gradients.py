@@ -25,9 +25,10 @@ from dgfreq.training.probe import gradient_spectrum
 def gradient_spectra(
     model: nn.Module, images: Images, labels: Any, batch_size: int | None = None
 ) -> pd.DataFrame:
-    """One model's row of the learning-priority matrix: ring, mean, std, images, flat.
+    """The spectral density of the loss's gradient with respect to the images.
 
-    `flat` counts the images that were left out because their gradient has no spectrum.
+    The columns are ring, mean, std, images and flat. The last counts the images that were left out
+    because their gradient has no spectrum.
     """
     labels = as_labels(labels, images)
     pairs = ((x, labels[index].to(x.device)) for index, x in batches(images, model, batch_size))

@@ -57,7 +57,9 @@ def fourier_heatmap(
     batch_size: int | None = None,
     sparing: bool = False,
 ) -> pd.DataFrame:
-    """Error when one frequency is added to the images (Yin et al., 2019): u, v, error (0 to 1).
+    """The error when noise of one frequency is added to the images (Yin et al., 2019).
+
+    The columns are u and v (cycles down and across) and error (0 to 1).
 
     Args:
         epsilon: the L2 norm added to each channel.

@@ -68,7 +68,7 @@ def rank_correlation(x: Any, y: Any) -> tuple[float, float, float]:
 
 
 def correlations(models: pd.DataFrame) -> pd.DataFrame:
-    """From `indicators.csv`, within each target, since domains differ far more than models."""
+    """Correlate indicators with accuracy within each target, since targets differ so much."""
     rows = [
         (*key, name, own[name].count(), *rank_correlation(own[name], own["target_accuracy"]))
         for key, own in models.groupby(["dataset", "target"], sort=False)

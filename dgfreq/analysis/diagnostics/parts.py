@@ -31,7 +31,10 @@ def parts_of(images: Tensor) -> list[Tensor]:
 def part_predictions(
     model: nn.Module, images: Images, batch_size: int | None = None
 ) -> pd.DataFrame:
-    """The class predicted from each image's `PARTS`: image (its index), part, predicted."""
+    """The class that is predicted from each image, from its amplitude alone and its phase alone.
+
+    The columns are image (its index), part and predicted.
+    """
     outputs = outputs_on(model, images, ["clean", *PARTS[1:]], lambda _, x: parts_of(x), batch_size)
     predicted = torch.stack([own.predicted for own in outputs], dim=1)
     index = pd.MultiIndex.from_product([range(len(images)), PARTS], names=["image", "part"])

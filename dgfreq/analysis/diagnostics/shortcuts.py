@@ -82,7 +82,7 @@ def keep_frequencies(images: Tensor, frequencies: Sequence[tuple[int, int]]) -> 
 
 
 def _interval(hits: Tensor) -> tuple[float, float]:
-    """Wilson's, at 95%."""
+    """Wilson's 95% interval for the share of hits."""
     rate, spread = share(hits), 1.96**2 / len(hits)
     half = math.sqrt(spread * (rate * (1 - rate) + spread / 4))
     return (rate + spread / 2 - half) / (1 + spread), (rate + spread / 2 + half) / (1 + spread)
@@ -121,7 +121,7 @@ def _tested(
 
 
 def frequencies_in(text: str) -> list[tuple[int, int]]:
-    """From the column "frequencies"."""
+    """Parse a value of the column "frequencies"."""
     return [(int(u), int(v)) for u, v in re.findall(r"\((-?\d+),(-?\d+)\)", text)]
 
 

@@ -19,7 +19,7 @@ READING = "t-SNE puts similar points close together. Its axes and long distances
 
 
 def tsne(features: Any, seed: int = 0) -> np.ndarray:
-    """(N, D) features to (N, 2), through at most 50 principal components."""
+    """Map (N, D) features to (N, 2) points, from at most their first 50 principal components."""
     from sklearn.decomposition import PCA
     from sklearn.manifold import TSNE
 

@@ -61,7 +61,10 @@ def band_variance(
     range_mode: str = "minmax",
     batch_size: int | None = None,
 ) -> pd.DataFrame:
-    """Inter-class variance of features, or of HOG with no model: band, radius, variance."""
+    """How well the features of filtered images separate the classes.
+
+    The columns are band, radius and variance. With None as the model, the features are HOG's.
+    """
     usable, labels = in_pairs(as_labels(labels, images).numpy())
     radii = default_radii(images.shape[-2]) if radii is None else radii
     table = band_table(radii)
