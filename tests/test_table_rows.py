@@ -228,3 +228,14 @@ def test_no_run_is_dropped_for_looking_like_another(tmp_path, seed):
             write_run(sweep, accuracy=accuracy, args=args, hparams={"width": width})
     frame = dataframe(tmp_path, rules=["last"], kinds=["choices"]).query("column == 'Accuracy'")
     assert sorted(frame["mean"] / 100) == pytest.approx(accuracies)
+
+
+def test_an_ablation_and_other_methods_are_compared_with_the_plain_method(tmp_path):
+    write_ours(tmp_path, "ERM", accuracy=0.5)
+    write_ours(tmp_path, "Mine", accuracy=0.8, resolved={"teacher": True})
+    write_ours(tmp_path, "Mine", accuracy=0.7, fixed={"teacher": False})
+    write_ours(tmp_path, "Other", accuracy=0.6, fixed={"ramp": 1})
+    gaps = column(cells(tmp_path, baseline="Mine"), "vs Mine")
+    assert (gaps["ERM"][:5], gaps["Mine (teacher=false)"][:5]) == ("-30.0", "-10.0")
+    # ERM has no ramp, so that setting cannot stand in the way.
+    assert column(cells(tmp_path, baseline="Other"), "vs Other")["ERM"][:5] == "-10.0"

@@ -21,10 +21,11 @@ def _is_comparable(entry: Entry, baseline: Entry) -> bool:
     if baseline.superseded and not entry.superseded:
         return False
     own, theirs = entry.settings, baseline.settings
-    for name in baseline.overrides:
-        if own.get(name) != theirs[name]:
-            return False
-    return all(own[name] == theirs[name] for name in ALWAYS_NAMED if name in own and name in theirs)
+    # Our records list all of a method's settings, so one that is missing does not apply to it.
+    if entry.by_domainbed and not baseline.overrides <= own.keys():
+        return False
+    shared = {*baseline.overrides, *ALWAYS_NAMED} & own.keys() & theirs.keys()
+    return all(own[name] == theirs[name] for name in shared)
 
 
 def _is_averaged(entry: Entry) -> bool:
@@ -33,11 +34,12 @@ def _is_averaged(entry: Entry) -> bool:
 
 def baseline_of(entry: Entry, entries: Sequence[Entry], baseline: str) -> Entry | None:
     """The row with that label, or that algorithm's row that has the entry's own settings."""
-    if named := [e for e in entries if e.label == baseline and e.label != e.algorithm]:
-        return named[0]
+    labelled = next((other for other in entries if other.label == baseline), None)
+    if labelled and (labelled.name or labelled.label != labelled.algorithm):
+        return labelled
     if entry.algorithm == baseline:
-        if not _is_averaged(entry):
-            return entry
+        if not _is_averaged(entry):  # A variant is compared with the plain method.
+            return labelled if labelled and _is_comparable(entry, labelled) else entry
         entries = [other for other in entries if not _is_averaged(other)]
 
     def distance(other: Entry) -> tuple[bool, int, int]:
