@@ -171,9 +171,9 @@ def test_figures_say_what_they_draw(report):
     target = bands.query("role == 'target'")
     expected = {*target.groupby("algorithm")["clean_accuracy"].mean(), target["chance"].mean()}
     assert sorted(levels) == pytest.approx(sorted(100 * level for level in expected))
-    assert any("shading" in note for note in sheet.notes)
+    assert any("Shading" in note for note in sheet.notes)
     assert not any(
-        "shading" in note for note in analysis.figure("bands", bands.query("trial == 0")).notes
+        "Shading" in note for note in analysis.figure("bands", bands.query("trial == 0")).notes
     )
 
     heat = pd.read_csv(report / "heatmap.csv")

@@ -70,12 +70,13 @@ def seed_lines(
         mean, error = scale * seeds.mean(), scale * seeds.std(ddof=0) / np.sqrt(seeds.count())
         look = {"color": colours[str(label)], "marker": style.marker(str(label), colours)}
         panel.plot(mean.index, mean, ms=3.5, lw=1.2, markevery=max(1, len(mean) // 5), **look)
-        if seeds.count().max() > 1 and len(lines) <= _MOST_SHADED:
+        if seeds.count().max() == 1:
+            continue
+        sheet.note("Lines are means over seeds.")
+        if len(lines) <= _MOST_SHADED:
             shading = {"color": colours[str(label)], "alpha": 0.15, "lw": 0}
             panel.fill_between(mean.index, mean - error, mean + error, **shading)
-            sheet.note("Lines are means over seeds, and shading is ± one standard error.")
-        elif seeds.count().max() > 1:
-            sheet.note("Lines are means over seeds.")
+            sheet.note("Shading is ± one standard error.")
 
 
 def lines_by_target(

@@ -144,8 +144,8 @@ class CriticalBand(Diagnostic):
     def caption(self, table: pd.DataFrame) -> str:
         return (
             f"Noise of one octave is added at {len(STRENGTHS)} strengths, from a deviation of "
-            f"{STRENGTHS[0]} to {STRENGTHS[-1]} of the pixels' range. Sensitivity is the number of "
-            "strengths at which the model fails. A model's band is the Gaussian through its "
+            f"{STRENGTHS[0]} to {STRENGTHS[-1]} of the pixels' range. Sensitivity is about the "
+            "number of strengths that break the model. Its band is the Gaussian through its "
             "sensitivities, and its width is taken at half its height."
         )
 

@@ -232,7 +232,8 @@ class Shortcuts(Diagnostic):
             "left. Each panel has the clearest case: those frequencies in white around the lowest, "
             "an image, and what the mask leaves of it. Below that are the share of the class's "
             "masked images that the model finds, and of other classes' that it mistakes for this "
-            "one."
+            "one. If you can still see the object in the masked image, the mask holds its shape, "
+            "and the model may be right to rely on it."
         )
 
     def summary(self, table: pd.DataFrame) -> Iterator[str]:
