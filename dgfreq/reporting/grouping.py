@@ -112,7 +112,8 @@ def _position(entry: Entry) -> tuple[Any, ...]:
     )
     return (
         *(entry.algorithm != "ERM", entry.algorithm, entry.by_domainbed, entry.superseded),
-        *(not entry.members, named, encode(entry.settings), encode(entry.code), entry.repeat),
+        *(not entry.members, entry.settings.get("average") or "", named),
+        *(encode(entry.settings), encode(entry.code), entry.repeat),
     )
 
 
