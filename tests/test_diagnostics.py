@@ -322,6 +322,16 @@ def test_critical_band_recovers_the_octave_that_a_model_was_trained_on(cifar, lo
     assert low < table["centre"][0] < 2 * low and table["width"][0] < 2.5
 
 
+def test_round_off_in_a_flat_region_does_not_change_the_gradient_spectrum(model, few):
+    images, labels = few
+    on_paper = F.pad(images[:, :, 12:20, 12:20], (12, 12, 12, 12), value=1.0)
+    exact, rounded = (
+        analysis.gradient_spectra(model, x, labels)["mean"]
+        for x in (on_paper, on_paper - 2e-7 * torch.rand_like(on_paper))
+    )
+    assert (exact - rounded).abs().max() < 0.02
+
+
 def test_a_model_that_guesses_has_no_band(few):
     assert analysis.critical_band(small_network(), *few)["centre"].isna().all()
 

@@ -27,12 +27,23 @@ def input_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return torch.autograd.grad(loss, images)[0]
 
 
+def _without_ties(images: Tensor) -> Tensor:
+    """Add one fixed pattern, far fainter than a grey level but far stronger than round-off.
+
+    In a flat region, such as a sketch's paper, all of max pooling's inputs are equal. Round-off
+    would then decide which of them gets the gradient, and that changes the whole spectrum.
+    """
+    pattern = torch.rand(images.shape[1:], generator=torch.Generator().manual_seed(0))
+    return images + 1e-4 * (pattern.to(images) - 0.5)
+
+
 def gradient_spectrum(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> dict[str, Any]:
     """Mean and deviation over images of the `gradient` density. Flat curves are left out."""
     parts = []
     with differentiating(model):
         for images, labels in batches:
-            parts.append(spectral_density(input_gradients(model, images, labels), "gradient"))
+            gradients = input_gradients(model, _without_ties(images), labels)
+            parts.append(spectral_density(gradients, "gradient"))
     curves = torch.cat(parts).double()
     kept = curves[curves.amax(1) > 0]
     summed = kept if len(kept) else curves
