@@ -332,6 +332,14 @@ def test_round_off_in_a_flat_region_does_not_change_the_gradient_spectrum(model,
     assert (exact - rounded).abs().max() < 0.02
 
 
+def test_a_sensitivity_that_only_rises_has_no_centre_but_a_peak_in_the_last_octave_has():
+    from dgfreq.analysis.diagnostics.critical_band import _fit
+
+    middles = 2.0 ** np.arange(0.5, 5)
+    assert np.isnan(_fit(middles, np.array([1.0, 1.3, 1.7, 2.2, 2.8]))).all()
+    assert 16 < _fit(middles, np.array([0, 0, 0, 0.3, 2.0]))[0] <= 32
+
+
 def test_a_model_that_guesses_has_no_band(few):
     assert analysis.critical_band(small_network(), *few)["centre"].isna().all()
 

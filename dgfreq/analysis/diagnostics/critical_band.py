@@ -60,8 +60,10 @@ def _fit(centres: np.ndarray, sensitivities: np.ndarray) -> tuple[float, float]:
     # Noise that is an octave wide cannot show a narrower band.
     bounds = (0, octaves[0] - 0.5, 1), (np.inf, octaves[-1] + 0.5, 2 * len(octaves))
     _, centre, width = least_squares(misfit, start, bounds=bounds).x
-    # A curve that is flat over all octaves has no centre.
-    return (2**centre, width) if width < 0.99 * 2 * len(octaves) else (math.nan, math.nan)
+    is_flat = width > 0.99 * 2 * len(octaves)
+    # A slow rise towards the first or last octave has no peak, so its fit stops at the bound.
+    is_slope = width > 2.5 and not octaves[0] - 0.49 < centre < octaves[-1] + 0.49
+    return (math.nan, math.nan) if is_flat or is_slope else (2**centre, width)
 
 
 def critical_band(
@@ -91,7 +93,8 @@ def critical_band(
 
     clean = _kappa(clean_outputs(model, images, batch_size).predicted, labels)
     sensitivities = np.full(len(highs), math.nan)
-    if clean >= _LEAST_KAPPA:
+    # On few images, a model that guesses can be lucky.
+    if clean >= max(_LEAST_KAPPA, 1.5 / math.sqrt(len(labels))):
         names = [None] * len(highs) * len(STRENGTHS)
         kept = [
             _kappa(own.predicted, labels) / clean
@@ -126,12 +129,17 @@ class CriticalBand(Diagnostic):
         sheet, lines = panels.lines_by_target(
             drawn, colours, "frequency", panels.FREQUENCY, quantities
         )
-        panel = sheet.panel("Each model's band", "Centre (cycles per image)", "Width (octaves)")
-        for label, own in _bands(table):
-            look = {"color": colours[label], "marker": style.marker(label, colours)}
-            panel.scatter(own["centre"], own["width"], 16, **look)
-        panel.set_ylim(bottom=0)
-        for axes in (panel, *(axes for axes, _ in lines)):
+        panels_drawn = [axes for axes, _ in lines]
+        if drawn["centre"].isna().any():
+            sheet.note("A model whose sensitivity is flat, or only rises or falls, has no band.")
+        if drawn["centre"].notna().any():
+            panel = sheet.panel("Each model's band", "Centre (cycles per image)", "Width (octaves)")
+            for label, own in _bands(table):
+                look = {"color": colours[label], "marker": style.marker(label, colours)}
+                panel.scatter(own["centre"], own["width"], 16, **look)
+            panel.set_ylim(bottom=0)
+            panels_drawn.append(panel)
+        for axes in panels_drawn:
             axes.set_xscale("log", base=2)
             axes.set_xlim(table["low"].min(), table["high"].max())
             axes.xaxis.set_major_formatter("{x:g}")
