@@ -121,6 +121,11 @@ def test_the_catalogues_are_complete():
         assert [word for word in (name, *cls.HPARAMS) if f"`{word}`" not in text] == []
 
 
+def test_the_readmes_method_is_the_example():
+    (shown,) = blocks(ROOT / "README.md", "python")
+    assert shown in (ROOT / "algorithms" / "my_algorithm.py").read_text()
+
+
 def test_the_reference_is_up_to_date():
     written = runpy.run_path(ROOT / "docs" / "make_reference.py")["reference"]()
     assert "### `mix_amplitude`" in written and "#### `Algorithm.losses`" in written
