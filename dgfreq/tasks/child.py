@@ -20,7 +20,7 @@ from dgfreq.signals import StopFlag
 
 _FORK = multiprocessing.get_context("fork")
 # Whether multiprocessing ends a child without the handlers in which plugins flush their logs.
-_SKIPS_EXIT_HANDLERS = sys.version_info < (3, 12, 4)
+_SKIPS_EXIT_HANDLERS = sys.version_info < (3, 13)
 
 
 class Slot(NamedTuple):
