@@ -12,6 +12,7 @@ import timm
 import torch
 from conftest import ROOT, cli, lacking, open_in_browser, records, run_folders
 from matplotlib.text import Text
+from samples import ARCHIVES
 
 from dgfreq import analysis
 from dgfreq.analysis.catalogue import BUILT_IN
@@ -71,6 +72,8 @@ def test_every_diagnostic_gives_a_table_and_figures(report):
 
 
 def test_the_report_opens_with_the_difference_that_is_there(report):
+    if not (ARCHIVES / "digits.tar.gz").exists():
+        pytest.skip("the stand-in digits are enlarged from 8 px, and so lack high frequencies")
     findings = (
         (report / "index.html").read_text().partition('id="findings"')[2].partition("</ul>")[0]
     )
@@ -167,9 +170,9 @@ def drawn_texts(figure):
 def test_figures_say_what_they_draw(report):
     bands = pd.read_csv(report / "bands.csv")
     sheet = analysis.figure("bands", bands)
-    levels = {line.get_ydata()[0] for line in sheet.axes[0].lines if line.get_linestyle() != "-"}
+    levels = [line.get_ydata()[0] for line in sheet.axes[0].lines if line.get_linestyle() != "-"]
     target = bands.query("role == 'target'")
-    expected = {*target.groupby("algorithm")["clean_accuracy"].mean(), target["chance"].mean()}
+    expected = [*target.groupby("algorithm")["clean_accuracy"].mean(), target["chance"].mean()]
     assert sorted(levels) == pytest.approx(sorted(100 * level for level in expected))
     assert any("Shading" in note for note in sheet.notes)
     assert not any(

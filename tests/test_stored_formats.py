@@ -23,6 +23,7 @@ def sweep(tmp_path):
 def test_its_run_is_still_the_one_that_the_command_names(sweep):
     assert sweep_status(sweep)["counts"]["done"] == 1
     flags = *LAUNCH.split(), "--hparams", {"image_size": 16}, "--output_dir", sweep, "--dry_run"
+    flags += "--n_trials", 1  # The demo of release 0.1.0 had one seed.
     assert "1 done, 0 queued or running, 0 diverged, 0 to do" in cli("sweep", *flags).stdout
 
 

@@ -28,7 +28,6 @@ _DEMO = {
     "n_hparams": 1,
     "n_trials": 3,
     "steps": 151,
-    "checkpoint_freq": 50,
 }
 
 
