@@ -45,6 +45,10 @@ class Setting:
     def new_folder(self) -> Path:
         return self.scratch / uuid.uuid4().hex
 
+    def fresh(self, *words: Any, cwd: Path | None = None) -> Side:
+        """A command that writes into a new folder each time, so that no result is cached."""
+        return lambda: lambda: python("-m", *words, "--output_dir", self.new_folder(), cwd=cwd)
+
 
 @dataclass
 class Case:

@@ -6,8 +6,6 @@ A "10x" ratio compares the time per run or image. At 1 or more, time grows no fa
 import json
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from benchmarks.commands import fake_sweep
 from benchmarks.harness import Case, Setting, Side, command, python
@@ -17,20 +15,13 @@ from benchmarks.scaling import image_folder
 _USUAL_RUNS, _IMAGES = 1200, 600
 
 
-def _fresh(setting: Setting, *words: Any, cwd: Path | None = None) -> Side:
-    """Each time into a new folder, so that no result is cached."""
-    return lambda: lambda: python("-m", *words, "--output_dir", setting.new_folder(), cwd=cwd)
-
-
 def _on_a_sweep(setting: Setting, runs: int) -> dict[str, Side]:
     sweep = fake_sweep(setting, runs, runs, ours=True)
     table = "--tables", "overall", "--format", "latex"
     return {
         "leaderboard, as LaTeX": command("dgfreq.leaderboard", "--input_dir", sweep, *table),
-        "analyze training": _fresh(setting, "dgfreq.analyze", "training", "--input_dir", sweep),
-        "analyze sensitivity": _fresh(
-            setting, "dgfreq.analyze", "sensitivity", "--input_dir", sweep
-        ),
+        "analyze training": setting.fresh("dgfreq.analyze", "training", "--input_dir", sweep),
+        "analyze sensitivity": setting.fresh("dgfreq.analyze", "sensitivity", "--input_dir", sweep),
         "sweep best": command("dgfreq.sweep", "best", "--output_dir", sweep),
         "sweep prune": command("dgfreq.sweep", "prune", "--output_dir", sweep, "--dry_run"),
     }
@@ -42,9 +33,9 @@ def _on_a_run(setting: Setting, images: int) -> dict[str, Side]:
     flags = "--dataset", "Folder", "--data_dir", data, "--hparams", hparams, "--steps", 1
     python("-m", "dgfreq.train", *flags, "--output_dir", run)
     return {
-        "analyze confusion": _fresh(setting, "dgfreq.analyze", "confusion", "--input_dir", run),
+        "analyze confusion": setting.fresh("dgfreq.analyze", "confusion", "--input_dir", run),
         "evaluate": command("dgfreq.evaluate", run, "--data_dir", data),
-        "export": _fresh(setting, "dgfreq.export", run),
+        "export": setting.fresh("dgfreq.export", run),
         "cache list": command("dgfreq.cache", "list"),
     }
 
@@ -58,7 +49,7 @@ def _report(setting: Setting) -> Case:
     python("-m", *words, cwd=setting.release)
     shutil.copytree(sweep, theirs := setting.new_folder())
     report = "dgfreq.analyze", "report", "--max_images", 64, "--input_dir"
-    sides = _fresh(setting, *report, sweep), _fresh(setting, *report, theirs, cwd=setting.release)
+    sides = setting.fresh(*report, sweep), setting.fresh(*report, theirs, cwd=setting.release)
     return Case("Report on eight ResNet-18 runs at 128 px", "0.1.0", 3, *sides, 1, commands=True)
 
 

@@ -67,18 +67,15 @@ def _commands(setting: Setting, factor: int) -> dict[str, Side]:
     train = ["dgfreq.train", "--dataset", "Folder", "--data_dir", data, "--hparams", hparams]
     train += ["--protocol", "paper", "--steps", 10 * factor]
 
-    def fresh(*words: Any) -> Side:
-        return lambda: lambda: python("-m", *words, "--output_dir", setting.new_folder())
-
     def analyze() -> Work:
         python("-m", *train, "--output_dir", run)
-        return fresh("dgfreq.analyze", "bands", "--input_dir", run, "--max_images", 0)()
+        return setting.fresh("dgfreq.analyze", "bands", "--input_dir", run, "--max_images", 0)()
 
     found = {
         "sweep status": command("dgfreq.sweep", "status", "--output_dir", sweep),
         "leaderboard": command("dgfreq.leaderboard", "--input_dir", sweep, "--format", "html"),
         "download --verify": command("dgfreq.download", "Folder", "--data_dir", data, "--verify"),
-        "train": fresh(*train),
+        "train": setting.fresh(*train),
         "analyze": analyze,
     }
     if setting.data_dir:
