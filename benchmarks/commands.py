@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.harness import Case, Extra, Setting, Side, Work, command
-from dgfreq.records import FORMAT_VERSION
+from dgfreq.runs.folder import FORMAT_VERSION
 from dgfreq.spec import Site
 from dgfreq.sweeps.config import Sweep
 from dgfreq.sweeps.manifest import Manifest

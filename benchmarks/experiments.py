@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks.harness import Setting, Work
 from dgfreq.algorithms import ERM
 from dgfreq.networks.modes import set_precision
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training import hardware, identity
 from dgfreq.training.acceleration import accelerate

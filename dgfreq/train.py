@@ -34,10 +34,9 @@ def main(argv: Sequence[str] | None) -> int:
     spec.check()
 
     from dgfreq.signals import StopFlag
-    from dgfreq.training.run import run_steps
+    from dgfreq.training.run import train_run
 
-    for _ in run_steps(spec, site, Path(args.output_dir), StopFlag(), same_code=args.same_code):
-        pass
+    train_run(spec, site, Path(args.output_dir), StopFlag(), same_code=args.same_code)
     return 0
 
 

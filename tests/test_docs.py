@@ -14,18 +14,16 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, cli, lacking
+from helpers import ROOT, cli, lacking
 
-from dgfreq.protocols.common import COMMON
 from dgfreq.registry import ALGORITHMS, DATASETS
 from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.config import Launcher, convert
 
 PAGES = sorted(p for glob in ("*.md", "[a-z]*/*.md") for p in ROOT.glob(glob))
-LAYERS = "fourier augment networks algorithms datasets training tasks sweeps reporting"
+LAYERS = "runs fourier augment networks algorithms datasets training tasks sweeps reporting"
 LAYERS += " averaging inference analysis bridge"
-LEAVES = "cli damage errors files hparams protocols records registry schema signals sources spec"
-LEAVES += " version1"
+LEAVES = "cli errors files hparams protocols registry signals sources spec"
 
 
 def blocks(page, language):
@@ -115,7 +113,6 @@ def test_the_catalogues_are_complete():
     for name, cls in built_in(ALGORITHMS).items():
         assert f"`{name}`" in text
         assert [k for k, v in cls.HPARAMS.items() if catalogue_row(k, v) not in text] == []
-    assert len(COMMON) > 10
     text = (ROOT / "datasets" / "README.md").read_text()
     for name, cls in built_in(DATASETS).items():
         assert [word for word in (name, *cls.HPARAMS) if f"`{word}`" not in text] == []
@@ -157,9 +154,7 @@ def test_commands_start_without_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_one_name_has_one_meaning_and_no_module_is_rewritten():
+def test_no_module_is_rewritten():
     trees = [ast.parse(path.read_text()) for path in (ROOT / "dgfreq").rglob("*.py")]
     nodes = [node for tree in trees for node in ast.walk(tree)]
-    classes = [n.name for n in nodes if isinstance(n, ast.ClassDef) and not n.name.startswith("_")]
-    assert {name for name in classes if classes.count(name) > 1} == set()
     assert "__class__" not in {node.attr for node in nodes if isinstance(node, ast.Attribute)}

@@ -14,7 +14,7 @@ from dgfreq.analysis.catalogue import Options, diagnostic_named
 from dgfreq.analysis.subjects import Subject
 from dgfreq.errors import Interrupted, UserError
 from dgfreq.files import digest, write_bytes, write_json
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
 

@@ -16,7 +16,7 @@ from dgfreq.analysis.subjects import Subject
 from dgfreq.datasets.cache import file_stamps
 from dgfreq.errors import counted
 from dgfreq.files import code_version, digest, read_json
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import Site
 from dgfreq.tasks.child import in_child
 from dgfreq.tasks.config import Launcher

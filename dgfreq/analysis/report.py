@@ -91,7 +91,7 @@ def _subjects(
     site: Site,
     last: bool,
 ) -> list[Any]:
-    from dgfreq.analysis.given import given_models
+    from dgfreq.analysis.external_models import given_models
     from dgfreq.analysis.subjects import Subject, find_models
     from dgfreq.inference.origin import DataOrigin
 

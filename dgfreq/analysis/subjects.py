@@ -9,13 +9,13 @@ import msgspec
 
 from dgfreq.inference.origin import DataOrigin
 from dgfreq.protocols import protocol_named
-from dgfreq.records import RunFolder
 from dgfreq.reporting.comparison import baseline_of
 from dgfreq.reporting.entries import Entry
 from dgfreq.reporting.grouping import Group, dataset_names, group_runs
 from dgfreq.reporting.reported import reported_picks
 from dgfreq.reporting.runs import Run, collect, distinct_names
 from dgfreq.reporting.selection import own_choice
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import target_name
 
 

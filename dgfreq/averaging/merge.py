@@ -14,11 +14,12 @@ from dgfreq.averaging.plan import Merge
 from dgfreq.errors import UserError
 from dgfreq.files import lock_on, write_bytes, write_json
 from dgfreq.networks.modes import set_precision
-from dgfreq.records import FORMAT_VERSION, RunFolder, RunInfo
+from dgfreq.runs.folder import FORMAT_VERSION, RunFolder, RunInfo
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
 from dgfreq.sweeps.titles import describe_run
 from dgfreq.training import checkpoints, hardware, reference
+from dgfreq.training.description import description
 from dgfreq.training.ensemble import Ensemble
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.scores import measure, refit_batch_norm
@@ -111,7 +112,7 @@ def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:
     )
     with lock_on(folder):
         experiment = _experiment_of(infos[0], site)
-        about = experiment.description(infos[0], site.data_dir, str(folder))
+        about = description(experiment, infos[0], site.data_dir, str(folder))
         last_step = experiment.schedule.steps - 1
         if merge.method == "ensemble":
             contents = {"members": [checkpoints.read(file) for file in files]}

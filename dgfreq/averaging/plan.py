@@ -9,11 +9,11 @@ import numpy as np
 
 from dgfreq.errors import UserError, counted
 from dgfreq.files import digest, lock_on
-from dgfreq.records import RunFolder
 from dgfreq.reporting.entries import Entry
 from dgfreq.reporting.grouping import group_runs
 from dgfreq.reporting.runs import Run, collect
 from dgfreq.reporting.selection import own_choice, source_validation
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec
 from dgfreq.sweeps.edits import supersede
 from dgfreq.sweeps.manifest import read_manifest, read_plan

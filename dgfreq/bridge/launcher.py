@@ -12,7 +12,7 @@ from typing import Any
 
 from dgfreq import cli
 from dgfreq.errors import Interrupted, UserError, counted, listing
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
 from dgfreq.tasks.child import in_child

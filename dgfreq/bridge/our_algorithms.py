@@ -10,8 +10,8 @@ from dgfreq.errors import UserError
 from dgfreq.networks import OWN_BACKBONES
 from dgfreq.networks.network import Normalize
 from dgfreq.protocols.inputs import NORMALIZATIONS
-from dgfreq.reporting.upstream import backbone
-from dgfreq.schema import NEUTRAL
+from dgfreq.runs.domainbed import backbone
+from dgfreq.runs.record import NEUTRAL
 
 # DomainBed's loop does not tell an algorithm how long an epoch is. PACS has 42 steps.
 STEPS_PER_EPOCH = 50

@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
@@ -85,7 +84,6 @@ def cached(key: Sequence[Any], build: Callable[[], Data]) -> Data:
 
 def file_stamps(paths: Sequence[Any]) -> str:
     """Changes when any file does, and not when their folder is moved."""
-    sys.audit("dgfreq.depends", paths)  # For `sweeps.checked`, which cannot see a `stat`.
     stamps = []
     with progress("Checking for changes", len(paths), "files") as report:
         for path in paths:

@@ -5,9 +5,9 @@ import msgspec
 from dgfreq.datasets import Data, Dataset
 from dgfreq.datasets.loose import LooseImages
 from dgfreq.errors import DatasetError
-from dgfreq.records import RunFolder
 from dgfreq.registry import DATASETS
 from dgfreq.reporting.runs import Run
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.splits import Splits, stored_splits
 

@@ -1,7 +1,6 @@
 """Backbones by name: ours, and timm's with their pretrained weights."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,7 +106,6 @@ def _weights_file(weights: str, config: Any) -> str:
     for fetcher in fetchers:
         try:
             if isinstance(path := fetcher(), str):
-                sys.audit("dgfreq.depends", [path])  # safetensors opens it outside Python.
                 return path
         except Exception as error:  # The hub client raises its HTTP library's errors too.
             errors.append(error)

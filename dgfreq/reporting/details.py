@@ -10,7 +10,7 @@ from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS, Target, column_names
 from dgfreq.reporting.runs import Run, distinct_names
 from dgfreq.reporting.selection import RULES, Pick
 from dgfreq.reporting.tables import Cell, Table
-from dgfreq.schema import Record
+from dgfreq.runs.record import Record
 
 
 def _test_sets(

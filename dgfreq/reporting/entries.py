@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dgfreq.reporting.runs import Run
-from dgfreq.schema import NEUTRAL, Record
+from dgfreq.runs.record import NEUTRAL, Record
 from dgfreq.spec import canonical
 
 # A trial seed, and a number for runs that differ only in `--seed`.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from dgfreq.reporting import upstream
 from dgfreq.reporting.entries import Entry, Held, Trial
 from dgfreq.reporting.grouping import Group
 from dgfreq.reporting.labels import definition, describe
@@ -10,6 +9,7 @@ from dgfreq.reporting.layouts import DRAWS, SEEDS, Layout, Target
 from dgfreq.reporting.marks import CHANCE, UNEQUAL, Mark
 from dgfreq.reporting.selection import RULES, Pick, choose, source_validation
 from dgfreq.reporting.tables import Cell, Row, Table, average, span
+from dgfreq.runs import domainbed
 
 # At chance means having made less than this share of the way from guessing to no error.
 _CHANCE_MARGIN = 0.05
@@ -17,7 +17,7 @@ _CHANCE_MARGIN = 0.05
 
 def _at_chance(pick: Pick) -> bool:
     head = pick.run.head
-    if (chance := head.chance_acc or upstream.chance(head.args.dataset)) is None:
+    if (chance := head.chance_acc or domainbed.chance(head.args.dataset)) is None:
         return False
     source = source_validation(pick.run)[pick.at]
     if source != source and head.single_source:  # Its training images are the second domain.

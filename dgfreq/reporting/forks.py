@@ -11,7 +11,7 @@ from typing import Any
 
 from dgfreq.reporting.entries import Entry, encode, overrides_in, place_of
 from dgfreq.reporting.runs import Run
-from dgfreq.reporting.upstream import LAST_STEP
+from dgfreq.runs.domainbed import LAST_STEP
 from dgfreq.spec import canonical
 
 # The names under which DomainBed and its forks record the network. No search draws them.

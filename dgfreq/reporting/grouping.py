@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dgfreq.reporting import planned, upstream
+from dgfreq.reporting import planned
 from dgfreq.reporting.entries import Entry, dgfreq_entries, encode, overrides_in, place_of
 from dgfreq.reporting.forks import domainbed_entries
 from dgfreq.reporting.labels import label_rows
 from dgfreq.reporting.repeats import indexed
 from dgfreq.reporting.runs import Collection, Run, Unrecorded
+from dgfreq.runs import domainbed
 from dgfreq.spec import RunSpec
 
 
@@ -124,7 +125,7 @@ def _group(benchmark: Benchmark, entries: list[Entry]) -> Group:
     entries = [entry for entry in entries if entry.runs or entry.missing]
     entries.sort(key=_position)
     named = (entry.members[0].head.domains for entry in entries if entry.members)
-    unnamed = upstream.domain_names(benchmark.dataset, benchmark.envs)
+    unnamed = domainbed.domain_names(benchmark.dataset, benchmark.envs)
     return Group(benchmark, entries, next(filter(None, named), unnamed), label_rows(entries))
 
 

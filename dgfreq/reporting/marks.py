@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dgfreq.reporting.entries import Entry, Held, place_of
 from dgfreq.reporting.grouping import Group
-from dgfreq.schema import Record
+from dgfreq.runs.record import Record
 
 
 class Mark(NamedTuple):

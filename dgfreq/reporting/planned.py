@@ -7,7 +7,7 @@ from typing import Any
 
 from dgfreq.reporting.entries import Entry, Missing, encode, overrides_in
 from dgfreq.reporting.runs import Unrecorded
-from dgfreq.schema import Record
+from dgfreq.runs.record import Record
 from dgfreq.spec import RunSpec, canonical
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from dgfreq.errors import counted, in_units
 from dgfreq.files import lock_on
-from dgfreq.records import RunFolder
 from dgfreq.reporting.grouping import group_runs
 from dgfreq.reporting.reported import reported_picks
 from dgfreq.reporting.runs import collect
 from dgfreq.reporting.selection import allowed_rules, own_choice
+from dgfreq.runs.folder import RunFolder
 from dgfreq.sweeps.manifest import launched_manifest
 from dgfreq.tasks.flags import require_consent
 from dgfreq.tasks.work import state_folder

@@ -13,7 +13,7 @@ from dgfreq.reporting.grouping import Group, dataset_names, group_runs
 from dgfreq.reporting.reported import reported_picks
 from dgfreq.reporting.runs import Run, collect, distinct_names
 from dgfreq.reporting.selection import source_validation
-from dgfreq.schema import Record
+from dgfreq.runs.record import Record
 from dgfreq.spec import target_name
 
 # Of a record's own fields, those that change from step to step.

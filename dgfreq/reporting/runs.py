@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dgfreq.damage import resume_damage
 from dgfreq.errors import DamagedFile, UserError, counted
 from dgfreq.files import digest, is_system_file
-from dgfreq.records import RunFolder
-from dgfreq.reporting import upstream
-from dgfreq.reporting.results_file import Results, SwadFormat, parse
-from dgfreq.schema import Record
+from dgfreq.runs import domainbed
+from dgfreq.runs.damage import resume_damage
+from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.record import Record
+from dgfreq.runs.results_file import Results, SwadFormat, parse
 from dgfreq.spec import RunSpec
 from dgfreq.sweeps.manifest import Manifest, read_manifest
 
@@ -198,7 +198,7 @@ class _Walk:
                     run.state = _state_without_result(run.path, done)
             elif not done or torn or len(runs) > 1:
                 run.state = "damaged" if done and torn else "unfinished"
-                if done and not torn and upstream.ended_nearly(run.head.args, run.results.steps):
+                if done and not torn and domainbed.ended_nearly(run.head.args, run.results.steps):
                     run.state = "done"
                 else:
                     self.unmarked.append(run)
@@ -212,11 +212,11 @@ class _Walk:
                 ends = marked if run.state == "done" else unmarked
                 ends[run.head.args.dataset].append(_last_step(run))
         usual = {
-            dataset: upstream.usual_last_step(marked[dataset], Counter(unmarked[dataset]))
+            dataset: domainbed.usual_last_step(marked[dataset], Counter(unmarked[dataset]))
             for dataset in {run.head.args.dataset for run in self.unmarked}
         }
         for run in self.unmarked:
-            if upstream.ended(run.head.args, run.results.steps, usual[run.head.args.dataset]):
+            if domainbed.ended(run.head.args, run.results.steps, usual[run.head.args.dataset]):
                 run.state = "done"
 
     def notes(self) -> list[str]:

@@ -8,12 +8,12 @@ from typing import Any
 import tomli_w
 
 from dgfreq.errors import UserError
-from dgfreq.records import RunFolder
 from dgfreq.reporting.entries import Entry, overrides_in
 from dgfreq.reporting.grouping import Group, group_runs
 from dgfreq.reporting.reported import reported_picks
 from dgfreq.reporting.runs import collect
 from dgfreq.reporting.selection import Pick
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import target_name
 from dgfreq.sweeps.manifest import read_plan
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dgfreq.errors import UserError, counted
 from dgfreq.files import is_locked, lock_on
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.sweeps.manifest import launched_manifest
 from dgfreq.sweeps.repair import survey_runs
 from dgfreq.tasks import queue

@@ -7,7 +7,7 @@ import msgspec
 
 from dgfreq.errors import counted
 from dgfreq.files import digest, write_bytes
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec
 from dgfreq.sweeps import edits
 from dgfreq.sweeps.checked import Checked, CheckedRun, OldRun

@@ -1,6 +1,5 @@
 """`sweep launch`: plan, check, confirm and start."""
 
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import msgspec
 
 from dgfreq.errors import UserError, counted
 from dgfreq.files import lock_on, make_writable_folder
-from dgfreq.records import RunFolder
 from dgfreq.registry import load_plugins
-from dgfreq.sweeps.checked import Checked, entry_for, recall, remembering
+from dgfreq.runs.folder import RunFolder
+from dgfreq.sweeps.checked import Checked
 from dgfreq.sweeps.enrolment import Enrolment
 from dgfreq.sweeps.manifest import read_manifest
 from dgfreq.sweeps.plan import describe
@@ -27,14 +26,9 @@ from dgfreq.tasks.state import LAUNCHABLE, Survey
 from dgfreq.tasks.work import Work, state_folder
 
 
-def _check(root: Path, order: Order, local: bool, dry_run: bool) -> Checked:
-    """A dry run reuses the last check, if nothing that it read has changed. A launch never does."""
-    manifest, start = read_manifest(root), time.time_ns()
+def _check(root: Path, order: Order, local: bool) -> Checked:
+    manifest = read_manifest(root)
     unnamed = {name: manifest.runs[name] for name in sorted(manifest.unnamed)}
-    entry = entry_for(order, local, unnamed, str(root) if unnamed else "")
-    if dry_run and (checked := recall(entry)):
-        print(checked.plan)
-        return checked
 
     def plan_and_check() -> Checked:
         load_plugins(order.site.plugins)
@@ -46,7 +40,7 @@ def _check(root: Path, order: Order, local: bool, dry_run: bool) -> Checked:
 
         return check(root, order, sweep, asked, unnamed, local)
 
-    return in_child(lambda: remembering(entry, plan_and_check, start))
+    return in_child(plan_and_check)
 
 
 def launch(
@@ -59,7 +53,7 @@ def launch(
     work = Work("dgfreq.sweeps.worker", {}, order.site, imports=["torch._dynamo"])
     if local and not dry_run:
         preload(work)  # Once, for the check and for the runs.
-    checked = _check(root, order, local, dry_run)
+    checked = _check(root, order, local)
     enrolment = Enrolment(root, order, checked, same_code)
     state = survey_runs(root, enrolment.runs, thorough=True)
     missing = state.having(*LAUNCHABLE)
@@ -101,6 +95,4 @@ def launch(
         work.payloads[name]["runs_of_its_shape"] = alike[enrolment.shapes[name]]
     work.memory, work.imports = checked.memory, checked.imports
     work.kinds = enrolment.shapes
-    if launcher.runs_per_gpu == 1:  # Otherwise the user has said how many share a card.
-        work.shares = checked.shares
     return dispatch(work, root, launcher)

@@ -6,7 +6,7 @@ import msgspec
 
 from dgfreq.errors import UserError
 from dgfreq.files import read_json, write_json
-from dgfreq.records import FORMAT_VERSION, check_version
+from dgfreq.runs.folder import FORMAT_VERSION, check_version
 from dgfreq.spec import RunSpec
 from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.work import state_folder

@@ -13,8 +13,9 @@ import msgspec
 from dgfreq.errors import UserError
 from dgfreq.files import digest
 from dgfreq.networks import OWN_BACKBONES
-from dgfreq.records import RunFolder, RunInfo
 from dgfreq.registry import plugin_module
+from dgfreq.runs.folder import RunFolder, RunInfo
+from dgfreq.runs.migrate import UNRECORDED
 from dgfreq.sources import user_code
 from dgfreq.spec import RunSpec
 from dgfreq.sweeps.checked import Checked, OldRun
@@ -29,7 +30,6 @@ from dgfreq.training.experiment import Experiment
 from dgfreq.training.schedule import Schedule
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import describe_splits, stored_splits
-from dgfreq.version1 import UNRECORDED
 
 
 def _user_files(plugins: Sequence[str], settings: Sequence[Settings]) -> dict[str, bytes]:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from dgfreq.damage import results_damage, resume_damage, set_aside
 from dgfreq.files import lock_on
-from dgfreq.records import Failure, RunFolder
+from dgfreq.runs.damage import results_damage, resume_damage, set_aside
+from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.tasks.state import Survey, survey
 from dgfreq.tasks.work import state_folder
 

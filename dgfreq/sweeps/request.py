@@ -11,8 +11,8 @@ import msgspec
 
 from dgfreq.errors import UserError
 from dgfreq.files import digest
-from dgfreq.records import RunFolder
 from dgfreq.registry import DATASETS, DOMAINBED_BENCHMARKS, locate_plugins
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec, Site
 from dgfreq.sweeps.config import Sweep
 from dgfreq.sweeps.manifest import Manifest, StoredPlan, launched_manifest, read_manifest, read_plan

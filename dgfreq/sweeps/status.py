@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from dgfreq.records import Progress, RunFolder
+from dgfreq.runs.folder import Progress, RunFolder
 from dgfreq.spec import RunSpec
 from dgfreq.sweeps.manifest import launched_manifest
 from dgfreq.sweeps.repair import survey_runs

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from dgfreq.protocols import protocol_named
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec, target_name
 
 

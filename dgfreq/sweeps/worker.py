@@ -1,6 +1,5 @@
 """One run of a sweep, as a task."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +7,15 @@ import msgspec
 
 from dgfreq.errors import UserError
 from dgfreq.files import lock_on
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.signals import StopFlag
-from dgfreq.spec import RunSpec, Site, untried_gpu_paths
+from dgfreq.spec import RunSpec, Site
 from dgfreq.sweeps.manifest import read_plan, read_precision, save_precision
 from dgfreq.sweeps.titles import describe_run
 from dgfreq.tasks.work import state_folder
 from dgfreq.training import hardware
-from dgfreq.training.run import run_steps
+from dgfreq.training.run import train_run
 from dgfreq.training.settings import Settings
-from dgfreq.training.streams import on_own_stream
 
 
 def _decide_precision(root: Path, site: Site) -> str:
@@ -29,7 +27,7 @@ def _decide_precision(root: Path, site: Site) -> str:
     return precision
 
 
-def _steps(payload: Any, site: Site, folder: Path, stop: StopFlag) -> Iterator[None]:
+def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:
     spec, root = msgspec.convert(payload["spec"], RunSpec), folder.parent
     site = msgspec.structs.replace(site, data_dir=payload["data_dir"])
     code = read_plan(root).counted_as(Settings.of(spec, site).code)
@@ -41,20 +39,8 @@ def _steps(payload: Any, site: Site, folder: Path, stop: StopFlag) -> Iterator[N
     if spec.precision == "auto" and not RunFolder(folder).checkpoint("resume").exists():
         spec = msgspec.structs.replace(spec, precision=_decide_precision(root, site))
     peers = payload.get("runs_of_its_shape", 1)
-    return run_steps(spec, site, folder, stop, echo=False, same_code=True, peers=peers)
+    train_run(spec, site, folder, stop, echo=False, same_code=True, peers=peers)
 
 
 def describe_task(payload: Any, folder: Path) -> str:
     return describe_run(payload["title"], msgspec.convert(payload["spec"], RunSpec), folder)
-
-
-def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:
-    for _ in _steps(payload, site, folder, stop):
-        pass
-
-
-def task_steps(payload: Any, site: Site, folder: Path, stop: StopFlag) -> Iterator[None]:
-    """A run as a series of steps, so that a lasting worker can interleave several runs."""
-    steps, device = _steps(payload, site, folder, stop), hardware.choose_device(site.device)
-    shares_card = device.type == "cuda" and untried_gpu_paths()
-    return on_own_stream(steps, device) if shares_card else steps

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgfreq.errors import Busy, Diverged, Interrupted, UserError
-from dgfreq.records import RunFolder
 from dgfreq.registry import load_plugins
+from dgfreq.runs.folder import RunFolder
 from dgfreq.signals import StopFlag
 
 _FORK = multiprocessing.get_context("fork")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dgfreq.errors import UserError, counted
 from dgfreq.files import check_writable, lock_on, make_writable_folder
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.tasks import reasons
 from dgfreq.tasks.config import Launcher
 from dgfreq.tasks.failures import wait_text, waits

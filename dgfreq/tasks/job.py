@@ -10,7 +10,7 @@ import msgspec
 
 from dgfreq.errors import UserError
 from dgfreq.files import read_json
-from dgfreq.records import Failure, RunFolder
+from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.tasks import queue
 from dgfreq.tasks.pool import record_failure, run_pool

@@ -10,7 +10,7 @@ import msgspec
 from tqdm import tqdm
 
 from dgfreq.errors import Interrupted, UserError
-from dgfreq.records import RunFolder
+from dgfreq.runs.folder import RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.tasks.pool import preload, run_pool
 from dgfreq.tasks.slots import make_slots, visible_gpus

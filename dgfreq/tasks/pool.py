@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from dgfreq.files import write_json
-from dgfreq.records import Failure, RunFolder
+from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.tasks.child import Child, Slot, open_log, print_to, stopping_if_moved, take_slot
-from dgfreq.tasks.lasting import LastingWorkers
 from dgfreq.tasks.work import Work
 
 
@@ -80,8 +79,7 @@ def run_pool(
     Yields each ended id, and None when idle.
     """
     module = preload(work) if tasks else None
-    lasting = any(slot.worker is not None for slot in slots)
-    runners: Any = (LastingWorkers if lasting else _ProcessPerTask)(module, work, root, slots, stop)
+    runners: Any = _ProcessPerTask(module, work, root, slots, stop)
     waiting = deque(task for task in tasks if not RunFolder(root / task).done.exists())
     running: dict[Any, str] = {}
     crashes: Counter[str] = Counter()

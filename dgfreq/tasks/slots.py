@@ -5,14 +5,10 @@ import os
 import psutil
 
 from dgfreq.files import usable_cores
-from dgfreq.spec import untried_gpu_paths
 from dgfreq.tasks import sbatch
 from dgfreq.tasks.child import Slot, in_child
 from dgfreq.tasks.config import Launcher
 from dgfreq.tasks.work import Work
-
-# The most runs that share a GPU unless the user says otherwise.
-_LANES = 8
 
 
 def _count_gpus() -> int:
@@ -56,14 +52,4 @@ def make_slots(work: Work, launcher: Launcher, gpus: list[str], tasks: int) -> l
         count = launcher.max_parallel or max(1, min(cores, fitting))
     count = max(1, min(count, tasks))
     threads = max(1, min(cores // count, _thread_cap() or cores))
-    slots = [Slot(gpus[n % len(gpus)] if gpus else None, threads) for n in range(count)]
-    if work.kinds and gpus and untried_gpu_paths():
-        # Separate processes only take turns on a card, so each card gets one with several lanes.
-        lanes = launcher.runs_per_gpu if launcher.runs_per_gpu > 1 else _LANES
-        is_local = launcher.command_launcher == "local"
-        count = min(tasks, lanes * len(gpus), (is_local and launcher.max_parallel) or tasks)
-        threads = max(1, min(cores // len(gpus), _thread_cap() or cores))
-        return [Slot(gpus[n % len(gpus)], threads, n % len(gpus)) for n in range(count)]
-    if work.kinds and work.site.compile == "on":
-        return [slot._replace(worker=number) for number, slot in enumerate(slots)]
-    return slots
+    return [Slot(gpus[n % len(gpus)] if gpus else None, threads) for n in range(count)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dgfreq.files import is_locked
-from dgfreq.records import Failure, RunFolder
+from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.tasks import queue
 from dgfreq.tasks.work import Submission, read_submissions
 

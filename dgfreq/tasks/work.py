@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from dgfreq.files import read_json, write_json
-from dgfreq.records import FORMAT_VERSION, check_version
+from dgfreq.runs.folder import FORMAT_VERSION, check_version
 from dgfreq.spec import Site
 from dgfreq.tasks.config import Launcher
 
@@ -22,9 +22,7 @@ class Work(msgspec.Struct):
         payloads: JSON-like values by task id.
         memory: a rough need per task on a CPU, in bytes.
         imports: libraries that the tasks need besides `module`, to import once for all of them.
-        kinds: by task id, for a module that also has `task_steps`, which is `run_task` a step at a
-            time, and so suits lasting workers. Tasks of one kind share what they compile.
-        shares: how much of a GPU a task of each kind keeps busy.
+        kinds: by task id. Tasks of one kind share what they compile.
     """
 
     module: str
@@ -33,7 +31,6 @@ class Work(msgspec.Struct):
     memory: int = 2**30
     imports: list[str] = []
     kinds: dict[str, str] = {}
-    shares: dict[str, float] = {}
 
 
 class Submission(msgspec.Struct):

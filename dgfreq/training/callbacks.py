@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dgfreq.registry import CALLBACKS
-from dgfreq.schema import Record
+from dgfreq.runs.record import Record
 from dgfreq.spec import Site, target_name
 
 

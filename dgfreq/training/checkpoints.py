@@ -14,8 +14,8 @@ from torch import nn
 from dgfreq.errors import UserError
 from dgfreq.files import write_bytes
 from dgfreq.networks import Network
-from dgfreq.records import FORMAT_VERSION, RunFolder, check_version
 from dgfreq.registry import ALGORITHMS, bridge
+from dgfreq.runs.folder import FORMAT_VERSION, RunFolder, check_version
 from dgfreq.training import reference
 from dgfreq.training.code import code_behind
 from dgfreq.training.ensemble import Ensemble

@@ -9,8 +9,8 @@ from typing import Any
 from dgfreq.files import code_version, digest
 from dgfreq.networks import architecture_named
 from dgfreq.registry import REGISTRIES, plugin_module
+from dgfreq.runs.migrate import HALF_FROZEN, UNRECORDED
 from dgfreq.sources import UserCode, user_code
-from dgfreq.version1 import HALF_FROZEN, UNRECORDED
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 # Raise it when SWAD's results change, as `Algorithm.REVISION` for a method.

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,12 +15,10 @@ from dgfreq.augment.pipeline import draw_uniform
 from dgfreq.datasets import Data
 from dgfreq.datasets.streaming import StreamedImages
 from dgfreq.errors import UserError
-from dgfreq.files import code_version, digest
+from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
 from dgfreq.networks.modes import set_precision
 from dgfreq.protocols.inputs import AUGMENTATIONS
-from dgfreq.records import FORMAT_VERSION, RunInfo
-from dgfreq.schema import Args, Record
 from dgfreq.training.batches import Batches, Draw
 from dgfreq.training.resident import nearest_store
 from dgfreq.training.schedule import Schedule
@@ -143,50 +139,3 @@ class Experiment:
             if self.fast and not self.optimization.probes(step):
                 return self.fast(step)
             return self.algorithm.update(self.minibatches(step))
-
-    def description(self, info: RunInfo, data_dir: str | None, output_dir: str) -> Record:
-        """What all records of the run share."""
-        spec, hparams, dataset = self.spec, self.hparams, self.settings.dataset
-        flags = {
-            k: v for k, v in msgspec.structs.asdict(spec).items() if k in Args.__struct_fields__
-        }
-        flags["hparams"] = json.dumps(spec.hparams) if spec.hparams else None
-        flags["holdout_fraction"] = self.splits.fraction
-        cuda, steps, every = (
-            self.device.type == "cuda",
-            self.schedule.steps,
-            self.schedule.frequency,
-        )
-        sources = self.data.labels[np.concatenate(self.schedule.sources)]
-        return Record(
-            args=Args(**flags, data_dir=data_dir, output_dir=output_dir),
-            hparams=hparams,
-            format_version=FORMAT_VERSION,
-            protocol=spec.protocol,
-            searched=self.settings.searched,
-            by_target=spec.by_target,
-            choice=spec.choice,
-            steps=steps,
-            evaluate_every=every and min(every, max(1, steps - 1)),
-            backbone=hparams["backbone"],
-            weights=self.settings.architecture.weights,
-            precision=self.precision,
-            device=torch.cuda.get_device_name(self.device) if cuda else "cpu",
-            step_mode=getattr(self.fast, "mode", "plain"),
-            fallback=info.fallback,
-            start=self.start,
-            code=info.code,
-            vouched=info.vouched,
-            code_version=code_version(),
-            resumed_from=info.resumed_from,
-            dataset_title=dataset.title,
-            dataset_fingerprint=self.splits.fingerprint,
-            domains=tuple(dataset.domain_names()),
-            split=self.splits.kind,
-            chance_acc=float(np.bincount(sources).max() / len(sources)),
-            downscaled_images=self.data.downscaled,
-            single_source=dataset.SINGLE_SOURCE,
-            partial_data=self.data.partial,
-            probe=dataset.PROBE,
-            caveats=self.splits.caveats,
-        )

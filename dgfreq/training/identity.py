@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 import torch
 
-from dgfreq.records import FORMAT_VERSION, RunInfo
+from dgfreq.runs.folder import FORMAT_VERSION, RunInfo
+from dgfreq.runs.migrate import UNRECORDED
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.code import current_libraries
 from dgfreq.training.settings import Settings
-from dgfreq.version1 import UNRECORDED
 
 # They say what is kept on disk, and change no result.
 _KEEPING = ("save_model_every_checkpoint", "skip_model_save", "gradient_probe")

@@ -5,7 +5,6 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -14,14 +13,15 @@ from tqdm import tqdm
 
 from dgfreq.errors import Diverged, Interrupted, UserError
 from dgfreq.files import write_bytes, write_json
-from dgfreq.records import Progress, RunFolder, RunInfo
+from dgfreq.runs.folder import Progress, RunFolder, RunInfo
+from dgfreq.runs.migrate import upgrade_resume
 from dgfreq.spec import Site
 from dgfreq.training import checkpoints
 from dgfreq.training.callbacks import Callbacks
+from dgfreq.training.description import description
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.scores import probe_gradients
 from dgfreq.training.weight_averaging import averaging_for
-from dgfreq.version1 import upgrade_resume
 
 # Reading the logged values makes the host wait for the device, so it is done this rarely.
 _SETTLE_STEPS = 50
@@ -63,25 +63,25 @@ class Trainer:
         self.experiment, self.folder, self.site, self.stop = experiment, folder, site, stop
         self.log = log
         self.algorithm, self.schedule = experiment.algorithm, experiment.schedule
-        self.description = experiment.description(info, site.data_dir, str(folder.path))
+        self.description = description(experiment, info, site.data_dir, str(folder.path))
         self.averaging = averaging_for(experiment)
         self.callbacks = Callbacks(self.description, folder.path, site, log)
         self.state = TrainerState()
         self._unsettled: list[dict[str, Any]] = []
         self._clock = self._saved = self._reported = time.monotonic()
 
-    def steps(self) -> Iterator[None]:
-        """Train to the end. Yields after each update."""
+    def run(self) -> None:
+        """Train to the end."""
         if self.folder.checkpoint("resume").exists():
             self._restore()
         self.callbacks.start(self.state.step)
         try:
-            yield from self._remaining_steps()
+            self._remaining_steps()
         finally:
             self.callbacks.call("close")
         write_bytes(self.folder.done, b"done")
 
-    def _remaining_steps(self) -> Iterator[None]:
+    def _remaining_steps(self) -> None:
         state = self.state
         bar = tqdm(total=self.schedule.steps, initial=state.step, unit="step", disable=None)
         with bar:
@@ -96,7 +96,6 @@ class Trainer:
                     raise Interrupted
                 self._update(step)
                 bar.update()
-                yield
 
     def _update(self, step: int) -> None:
         self._unsettled.append(self.experiment.step(step))

@@ -1,29 +1,21 @@
 """Starting or resuming a run in its folder."""
 
-import contextlib
 import functools
-import logging
-import os
-import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
 import torch
-from tqdm.contrib.logging import logging_redirect_tqdm
 
-from dgfreq.damage import results_damage, resume_damage, set_aside
 from dgfreq.errors import Busy, Diverged, UserError
-from dgfreq.files import lock_on, make_writable_folder, write_json
-from dgfreq.records import Failure, RunFolder, RunInfo
+from dgfreq.files import lock_on, make_writable_folder
+from dgfreq.runs.damage import results_damage, resume_damage, set_aside
+from dgfreq.runs.folder import RunFolder, RunInfo
 from dgfreq.signals import StopFlag
 from dgfreq.spec import RunSpec, Site
-from dgfreq.training import hardware, identity
-from dgfreq.training.acceleration import FastStepFailed, accelerate, compiles
+from dgfreq.training import attempt, hardware, identity
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.loop import Trainer
 from dgfreq.training.settings import Settings
-from dgfreq.training.splits import describe_splits, make_splits, stored_splits
+from dgfreq.training.splits import make_splits, stored_splits
 
 
 def _stored_info(folder: RunFolder, settings: Settings) -> RunInfo | None:
@@ -43,17 +35,7 @@ def _stored_info(folder: RunFolder, settings: Settings) -> RunInfo | None:
     return info
 
 
-@contextlib.contextmanager
-def _log_of(folder: RunFolder, echo: bool) -> Iterator[logging.Logger]:
-    """The run's own logger, since a worker may have several runs."""
-    log = logging.Logger("dgfreq", logging.INFO)
-    file = logging.FileHandler(folder.log, encoding="utf-8")
-    log.handlers = [file, logging.StreamHandler(sys.stdout)] if echo else [file]
-    with contextlib.closing(file), logging_redirect_tqdm([log] if echo else []):
-        yield log
-
-
-def run_steps(
+def train_run(
     spec: RunSpec,
     site: Site,
     path: Path,
@@ -61,8 +43,8 @@ def run_steps(
     echo: bool = True,
     same_code: bool = False,
     peers: int = 1,
-) -> Iterator[None]:
-    """Train `spec` in the folder `path`, from wherever it got to. Yields after each step.
+) -> None:
+    """Train `spec` in the folder `path`, from wherever it got to.
 
     Args:
         same_code: the user says that the edits to its code change no result.
@@ -106,7 +88,7 @@ def run_steps(
             make = functools.partial(
                 Experiment, settings.as_started(info), data, device, info.precision, splits
             )
-            yield from _train(make, folder, site, stop, info, echo, peers)
+            attempt.train(make, folder, site, stop, info, echo, peers)
         for leftover in (folder.checkpoint("resume"), folder.failure, *path.glob(".*.tmp")):
             leftover.unlink(missing_ok=True)
 
@@ -131,60 +113,3 @@ def _has_ended(folder: RunFolder, stored: RunInfo, settings: Settings, same_code
     if failure and diverged:
         raise Diverged(failure.cause)
     return folder.done.exists()
-
-
-def _train(
-    make: Callable[[], Experiment],
-    folder: RunFolder,
-    site: Site,
-    stop: StopFlag,
-    info: RunInfo,
-    echo: bool,
-    peers: int,
-) -> Iterator[None]:
-    experiment = make()
-    if site.compile != "auto" or not folder.checkpoint("resume").exists():
-        info.compiled = compiles(site.compile, experiment.device, peers * experiment.schedule.steps)
-    if not info.fallback:
-        accelerate(experiment, info.compiled)
-    write_json(folder.info, info)
-    with _log_of(folder, echo) as log:
-        trainer = Trainer(experiment, folder, site, stop, info, log)
-        _introduce(trainer)
-        stop.install()
-        try:
-            try:
-                yield from trainer.steps()
-                return
-            except FastStepFailed as error:
-                info.fallback = str(error)
-            finally:
-                experiment.fast = None  # It refers back, and so would keep a GPU's memory in use.
-            log.info("note: The %s. The run goes on plainly from its last save.", info.fallback)
-            write_json(folder.info, info)
-            del trainer, experiment
-            yield from Trainer(make(), folder, site, stop, info, log).steps()
-        except Diverged as error:
-            write_json(folder.failure, Failure("diverged", str(error)))
-            folder.checkpoint("resume").unlink(missing_ok=True)
-            raise
-
-
-def _introduce(trainer: Trainer) -> None:
-    experiment, log, about = trainer.experiment, trainer.log, trainer.description
-    dataset = experiment.settings.dataset
-    log.info("%s; %s protocol, %s split.", experiment.spec, about.protocol, about.split)
-    how = f"{about.precision} on {about.device}, {about.step_mode} steps"
-    log.info("%s, weights %s, %s.", about.backbone, about.weights, how)
-    log.info("hparams: %s", msgspec.json.encode(experiment.hparams).decode())
-    log.info("%s", describe_splits(dataset, experiment.data, [experiment.splits]))
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        log.info("CUDA_VISIBLE_DEVICES=%s", visible)
-    for note in dict.fromkeys((*experiment.settings.notes, *dataset.notes)):
-        log.info("note: %s", note)
-    if about.resumed_from:
-        log.info(
-            "note: This run is resumed under other code, and tables will mark it. Its earlier "
-            "steps ran with %s.",
-            ", ".join(about.resumed_from),
-        )

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from dgfreq import version1
 from dgfreq.algorithms import Algorithm
 from dgfreq.datasets import Dataset
 from dgfreq.errors import UserError, library
@@ -13,9 +12,10 @@ from dgfreq.networks import OWN_BACKBONES, Architecture, architecture_named
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.protocols.common import COMMON
 from dgfreq.protocols.inputs import NORMALIZATIONS
-from dgfreq.records import RunInfo
 from dgfreq.registry import ALGORITHMS, DATASETS
-from dgfreq.schema import NEUTRAL, essential
+from dgfreq.runs import migrate
+from dgfreq.runs.folder import RunInfo
+from dgfreq.runs.record import NEUTRAL, essential
 from dgfreq.spec import RunSpec, Site, canonical
 from dgfreq.training.code import code_of
 from dgfreq.training.splits import has_validation
@@ -155,9 +155,9 @@ class Settings:
         hparams = self.hparams | neutral | info.hparams
         searched, every, code = info.searched, info.evaluate_every, info.code
         if info.format_version == 1:
-            searched = version1.searched_of(spec.algorithm, spec.protocol, hparams, spec.hparams)
+            searched = migrate.searched_of(spec.algorithm, spec.protocol, hparams, spec.hparams)
             every = spec.checkpoint_freq or _usual_frequency(spec, self.dataset)
-            code = version1.code_of(spec.algorithm, spec.dataset, hparams, spec.hparams)
+            code = migrate.code_of(spec.algorithm, spec.dataset, hparams, spec.hparams)
         return dataclasses.replace(
             self, spec=spec, hparams=hparams, searched=searched, evaluate_every=every, code=code
         )

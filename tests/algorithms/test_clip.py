@@ -1,0 +1,54 @@
+"""A head from text, the zero-shot row and LoRA, on real weights and images."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import PLUGIN, lacking, records, weights
+from PIL import Image
+from torch.testing import assert_close
+
+import dgfreq
+
+CLIP = "vit_base_patch16_clip_224.openai"
+
+
+def test_zero_shot_gives_open_clips_logits(call, unpack, tmp_path):
+    import open_clip
+
+    try:
+        model = open_clip.create_model("ViT-B-16-quickgelu", pretrained="openai").eval()
+    except RuntimeError:
+        lacking("weights", "needs CLIP's weights from Hugging Face")
+    classes, images = ["dog", "guitar", "house"], []
+    for domain in ("cartoon", "photo"):
+        for name in classes:
+            (folder := tmp_path / "own" / domain / name).mkdir(parents=True)
+            for path in sorted((unpack("pacs_sample") / "PACS" / domain / name).iterdir())[:2]:
+                image = Image.open(path).convert("RGB").resize((224, 224))
+                image.save(folder / f"{path.stem}.png")
+            images.append(np.asarray(image))
+    flags = ("--dataset", "Folder", "--data_dir", tmp_path / "own", "--algorithm", "ZeroShot")
+    call("train", *flags, "--hparams", {"backbone": CLIP}, "--output_dir", run := tmp_path / "run")
+    assert [record["env0_in_acc"] for record in records(run)] == [1.0]
+
+    pixels = torch.from_numpy(np.stack(images[::3])).permute(0, 3, 1, 2) / 255
+    mean, deviation = (
+        torch.tensor(own)[:, None, None]
+        for own in (open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
+    )
+    texts = open_clip.get_tokenizer("ViT-B-16")([f"a photo of a {name}." for name in classes])
+    with torch.no_grad():
+        expected = model.get_logits((pixels - mean) / deviation, texts)[0]
+        assert_close(dgfreq.load(run)(pixels), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("backbone", ["vit_tiny_patch16_224", "vit_small_patch14_dinov2"])
+def test_lora_trains_its_own_weights_and_the_head_alone(call, tmp_path, backbone):
+    hparams = {"backbone": backbone, "pretrained": False, "trainable": "lora", "batch_size": 2}
+    flags = ("--plugin", PLUGIN, "--dataset", "Tiny", "--steps", 3, "--save_model_every_checkpoint")
+    call("train", *flags, "--hparams", hparams, "--output_dir", tmp_path)
+    first, last = weights(tmp_path, "step0"), weights(tmp_path)
+    changed = {name for name in first if not torch.equal(first[name], last[name])}
+    assert changed == {name for name in first if "lora_" in name or "classifier" in name}
+    assert sum("lora_A" in name for name in changed) == 24
+    assert dgfreq.load(tmp_path, "last")(torch.rand(1, 3, 16, 16)).shape == (1, 2)
