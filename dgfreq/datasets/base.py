@@ -50,6 +50,9 @@ class Data:
         downscaled: how many images are stored smaller than their files.
         corruptions: CIFAR-C's test sets, by (corruption, severity).
         caveats: what a reader of any result on this copy should know, a sentence per kind.
+        names: each image's path within the dataset, if it came from a file.
+        subjects: each image's patient or lesion, which lies on one side of every split, if known.
+        groups: each image's group for `worst_group`, if the data names them.
     """
 
     images: ImageStore
@@ -61,6 +64,9 @@ class Data:
     downscaled: int = 0
     corruptions: dict[tuple[str, int], "Data"] = field(default_factory=dict)
     caveats: dict[str, str] = field(default_factory=dict)
+    names: np.ndarray | None = None
+    subjects: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
     @classmethod
     def from_arrays(
@@ -83,6 +89,11 @@ class Data:
         return [np.arange(start, end) for start, end in itertools.pairwise(ends)]
 
     @property
+    def domain_numbers(self) -> np.ndarray:
+        """For each image, the number of its domain."""
+        return np.repeat(np.arange(len(self.domain_sizes)), self.domain_sizes)
+
+    @property
     def fingerprint(self) -> str:
         """Equal for equal images, labels and domains, wherever they lie."""
         return digest(self.content, self.labels.tobytes(), list(self.domain_sizes))
@@ -102,6 +113,7 @@ class Dataset:
             protocol with official splits keeps its splits, and a few truncated files are read.
         N_STEPS, CHECKPOINT_FREQ: for the `domainbed` protocol.
         SWAD_FREQ: the steps between evaluations under SWAD.
+        METRIC: what selects checkpoints and fills tables, unless a command names another.
     """
 
     NAME: ClassVar[str]
@@ -119,6 +131,7 @@ class Dataset:
     N_STEPS: ClassVar[int] = 5001
     CHECKPOINT_FREQ: ClassVar[int] = 100
     SWAD_FREQ: ClassVar[int] = 100
+    METRIC: ClassVar[str] = "accuracy"
     HPARAMS: ClassVar[Space] = {}
     SOURCES: ClassVar[tuple[Source, ...]] = ()
     TERMS: ClassVar[str] = ""
@@ -155,6 +168,10 @@ class Dataset:
     @property
     def family(self) -> str:
         return self.FAMILY
+
+    @property
+    def metric(self) -> str:
+        return self.METRIC
 
     @property
     def input_shape(self) -> tuple[int, int, int]:

@@ -221,6 +221,8 @@ def load_files(
     labels = np.array([label for domain in domains for _, label in domain], np.int64)
     sizes, content = [len(domain) for domain in domains], str(index["content"])
     data = Data(images, labels, sizes, classes, content, downscaled=int(index["downscaled"]))
+    start = len(os.path.commonpath([os.path.dirname(path) for path in paths]).rstrip("/")) + 1
+    data.names = np.array([path[start:] for path in paths], object)
     if truncated := [paths[row] for row in index["truncated"]]:
         _accept_truncated(dataset, data, truncated)
     return data

@@ -38,6 +38,11 @@ class Splits:
     fingerprint: str
     caveats: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def selecting(self) -> list[int]:
+        """The domains whose `outside` rows make up the validation score."""
+        return [env for env in self.sources if len(self.outside[env])]
+
     def held_out(self, env: int) -> np.ndarray:
         """The rows of a domain that the run never trained on and reports on."""
         return self.inside[env] if env in self.targets else self.outside[env]
