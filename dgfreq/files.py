@@ -6,6 +6,8 @@ import fcntl
 import functools
 import hashlib
 import os
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -18,6 +20,8 @@ from dgfreq.errors import DamagedFile, UserError
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 # There is no lock file, or its file system has no locks.
 _NOTHING_TO_LOCK = {errno.ENOENT, errno.ENOTDIR, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK}
+# Seconds between a lease's renewals, and until it runs out. A requeued job waits 120 to restart.
+_RENEWAL, _LEASE = 5, 100
 
 
 @contextlib.contextmanager
@@ -94,15 +98,72 @@ def _require_lock(file: IO[bytes], folder: Path, remedy: str) -> None:
         ) from None
 
 
-def lock_on(folder: Path, timeout: float = -1) -> Any:
-    """A folder's lock, which the kernel frees if its holder is killed. -1 waits for ever."""
-    from filelock import FileLock
+def _lease_file(folder: Path) -> Path:
+    import socket
 
-    return FileLock(folder / ".lock", timeout=timeout)
+    return folder / f".lock.{socket.gethostname()}"
+
+
+def _is_leased_elsewhere(folder: Path) -> bool:
+    for lease in set(folder.glob(".lock.*")) - {_lease_file(folder)}:
+        # Opened, since NFS may answer a bare `stat` from its cache.
+        with contextlib.suppress(FileNotFoundError), lease.open("rb") as file:
+            if time.time() - os.fstat(file.fileno()).st_mtime < _LEASE:
+                return True
+    return False
+
+
+def _renew(lease: Path, released: threading.Event) -> None:
+    while not released.wait(_RENEWAL):
+        with contextlib.suppress(OSError):  # The holder may have deleted the folder.
+            os.utime(lease)
+
+
+class FolderLock:
+    """Keeps other processes out of a folder, whichever host they are on.
+
+    The kernel frees an flock as soon as its holder is killed, but on some file systems, such as
+    GPFS, other hosts do not see it. For those the holder keeps touching a file, `.lock.<host>`.
+    """
+
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self.folder, self.timeout = folder, timeout
+
+    def acquire(self) -> contextlib.ExitStack:
+        """The block in which the lock is held. Raises TimeoutError if another holder keeps it."""
+        from filelock import FileLock
+
+        start, lease = time.monotonic(), _lease_file(self.folder)
+        with contextlib.ExitStack() as held:
+            held.enter_context(FileLock(self.folder / ".lock", timeout=self.timeout))
+            held.callback(lease.unlink, missing_ok=True)
+            # Each host writes before it looks, so of two that come together one sees the other.
+            lease.touch()
+            while _is_leased_elsewhere(self.folder):
+                lease.unlink(missing_ok=True)
+                if 0 <= self.timeout < time.monotonic() - start:
+                    raise TimeoutError(f"{self.folder} is in use on another host.")
+                time.sleep(os.urandom(1)[0] / 500)  # At random, so that they do not meet again.
+                lease.touch()
+            released = threading.Event()
+            threading.Thread(target=_renew, args=(lease, released), daemon=True).start()
+            held.callback(released.set)
+            return held.pop_all()
+
+    def __enter__(self) -> None:
+        self._held = self.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._held.close()
+
+
+def lock_on(folder: Path, timeout: float = -1) -> FolderLock:
+    """A folder's lock, to use in a `with` statement. -1 waits for ever."""
+    return FolderLock(folder, timeout)
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a process holds the folder's lock. Asking needs no right to write."""
+    """Whether a process on any host holds the folder's lock. Asking needs no right to write."""
     try:
         with (folder / ".lock").open("rb") as file:
             # Shared, so that two who ask at once do not take each other for the holder.
@@ -112,7 +173,7 @@ def is_locked(folder: Path) -> bool:
     except OSError as error:
         if error.errno not in _NOTHING_TO_LOCK:
             raise
-    return False
+    return _is_leased_elsewhere(folder)
 
 
 def usable_cores() -> int:
