@@ -20,8 +20,8 @@ from benchmarks.harness import Case, Setting, Work, import_file
 from benchmarks.runs import pacs_subset
 from dgfreq.algorithms import phama
 from dgfreq.datasets import Data, MiniDigits
-from dgfreq.networks.modes import evaluating
-from dgfreq.training.evaluation import Evaluator
+from dgfreq.metrics import all_metrics
+from dgfreq.training.evaluation import predict
 
 _FINISH = T.Compose([T.ToTensor(), T.Normalize(0.5, 0.25)])
 _JITTER, _FLIP = T.ColorJitter(0.4, 0.4, 0.4, 0.4), T.RandomHorizontalFlip()
@@ -81,8 +81,9 @@ def _our_evaluation(setting: Setting, backbone: str) -> Work:
     data = Data.from_arrays([(pixels, np.arange(len(pixels)) % 2)], "ab")
 
     def work() -> None:
-        with evaluating(model):
-            Evaluator(model, 32, torch.device(setting.device)).score(data, data.domains[0])
+        predictions = predict(model, data, data.domains[0])
+        for metric in all_metrics():
+            metric(predictions)
 
     return work
 

@@ -11,19 +11,9 @@ from tabulate import tabulate
 
 from dgfreq.datasets.layout import key_of
 from dgfreq.datasets.loose import LooseImages
-from dgfreq.datasets.progress import progress
 from dgfreq.errors import UserError, listing, suggest
-from dgfreq.fourier import luma
-from dgfreq.training.evaluation import Evaluator
-
-
-def fit_channels(images: torch.Tensor, channels: int) -> torch.Tensor:
-    """Images from files are RGB, and a model of MNIST takes grey ones."""
-    if images.shape[1] == channels:
-        return images
-    if channels != 1:
-        raise UserError(f"The model takes images of {channels} channels, which no file holds.")
-    return luma(images)[:, None]
+from dgfreq.training.evaluation import fit_channels as fit_channels
+from dgfreq.training.evaluation import logits_on
 
 
 def keep_known_classes(folder: LooseImages, labels: Mapping[str, int], skip: bool) -> None:
@@ -51,16 +41,9 @@ def predictions(
     model: Any, classes: list[str], labels: Mapping[str, int], folder: LooseImages
 ) -> pd.DataFrame:
     """A row per image: path, predicted, confidence and, if it is labelled, domain and label."""
-    data, device = folder.load(), next(model.parameters()).device
-    channels, size, _ = model.input_shape
-    rows, shuffled_batch = np.arange(len(data.labels)), getattr(model, "EVAL_BATCH", None)
-    evaluator, parts = Evaluator(model, size, device, shuffled_batch), []
-    with progress("Predicting", len(rows), "images") as report:
-        for images, _ in evaluator.batches(data, rows):
-            parts.append(model(fit_channels(images, channels)).softmax(1).max(1))
-            report(min(len(rows), len(parts) * evaluator.batch_size))
-    back = np.argsort(evaluator.order(rows))
-    confidence, predicted = (torch.cat(own).cpu().numpy()[back] for own in zip(*parts, strict=True))
+    data = folder.load()
+    best = logits_on(model, data, np.arange(len(data.labels))).softmax(1).max(1)
+    confidence, predicted = best.values.cpu().numpy(), best.indices.cpu().numpy()
     if not np.isfinite(confidence).all():
         raise UserError("The model's outputs are not finite.")
     files = [(domain, image) for domain, images in folder.domains.items() for image in images]

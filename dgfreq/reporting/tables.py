@@ -5,28 +5,12 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dgfreq.reporting.marks import UNEQUAL, UNEVEN, Mark, legend
-
-MIN_PAIRS = 3
-
-
-@dataclass
-class Difference:
-    """The mean over paired seeds, and Student's 95% interval if there are enough of them."""
-
-    mean: float
-    pairs: int
-    marks: Set[Mark] = frozenset()
-    low: float | None = None
-    high: float | None = None
-
-    def __str__(self) -> str:
-        if self.low is None:
-            return f"{self.mean:+.1f} (too few seeds)"
-        return f"{self.mean:+.1f} [{self.low:+.1f}, {self.high:+.1f}]"
+from dgfreq.reporting.significance import MIN_PAIRS as MIN_PAIRS
+from dgfreq.reporting.significance import Difference, paired_test
 
 
 @dataclass
@@ -176,21 +160,15 @@ def span(counts: Iterable[int]) -> str:
     return str(counts[0]) if min(counts) == max(counts) else f"{min(counts)}-{max(counts)}"
 
 
-def paired_difference(own: Cell, baseline: Cell) -> Difference | None:
-    gaps = [value - baseline.values[k] for k, value in own.values.items() if k in baseline.values]
+def paired_difference(cell: Cell, baseline: Cell) -> Difference | None:
+    gaps = [value - baseline.values[k] for k, value in cell.values.items() if k in baseline.values]
     if not gaps:
         return None
     # Two rows may both have searched less than a third, and still be equal to each other.
-    marks = {*own.marks, *baseline.marks} - {UNEQUAL}
-    if any(baseline.draws.get(key, count) != count for key, count in own.draws.items()):
+    marks = {*cell.marks, *baseline.marks} - {UNEQUAL}
+    if any(baseline.draws.get(key, count) != count for key, count in cell.draws.items()):
         marks.add(UNEQUAL)
-    result = Difference(statistics.fmean(gaps), len(gaps), marks)
-    if len(gaps) >= MIN_PAIRS:
-        from scipy.special import stdtrit
-
-        half = float(stdtrit(len(gaps) - 1, 0.975)) * statistics.stdev(gaps) / math.sqrt(len(gaps))
-        result.low, result.high = result.mean - half, result.mean + half
-    return result
+    return replace(paired_test(gaps), marks=marks)
 
 
 def average(cells: Sequence[Cell]) -> Cell:

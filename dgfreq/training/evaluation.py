@@ -1,28 +1,124 @@
-"""Accuracy of a model on held-out images."""
+"""The one way to run a model over images, for training and for every other command."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgfreq.augment.pipeline import prepare
 from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
-from dgfreq.datasets.corruptions import CORRUPTIONS, SEVERITIES
 from dgfreq.datasets.streaming import StreamedImages
-from dgfreq.errors import Diverged, Interrupted
-from dgfreq.fourier import low_pass, to_range
+from dgfreq.errors import Diverged, Interrupted, UserError
+from dgfreq.fourier import low_pass, luma, to_range
+from dgfreq.metrics import Predictions
+from dgfreq.training.isolation import isolated
 
-Model = Callable[[Tensor], Tensor]
 _BATCH_PIXELS = {"cpu": 32 * 224 * 224, "cuda": 256 * 224 * 224}
 _MAX_BATCH = {"cpu": 256, "cuda": 2048}
+# Of logits that are turned into probabilities, which bounds the device's memory.
+_ROWS_AT_ONCE = 2**14
 
 
 def batch_size_for(image_size: int, device: torch.device) -> int:
     return max(1, min(_MAX_BATCH[device.type], _BATCH_PIXELS[device.type] // image_size**2))
+
+
+def batch_indices(model: Any, count: int, batch_size: int) -> list[np.ndarray]:
+    """The batches in which a model takes `count` images.
+
+    A model whose predictions depend on the batch has its own `EVAL_BATCH`. Its batches are
+    shuffled, since images in file order would be grouped by class.
+    """
+    order = np.arange(count)
+    if fixed_size := getattr(model, "EVAL_BATCH", None):
+        order, batch_size = np.random.default_rng(0).permutation(count), fixed_size
+    return np.split(order, range(batch_size, count, batch_size))
+
+
+def fit_channels(images: Tensor, channels: int) -> Tensor:
+    """Images from files are RGB, and a model of MNIST takes grey ones."""
+    if images.shape[1] == channels:
+        return images
+    if channels != 1:
+        raise UserError(f"The model takes images of {channels} channels, which no file holds.")
+    return luma(images)[:, None]
+
+
+def batches(
+    model: Any, data: Data, rows: np.ndarray, stop: Any = False
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Each batch's indices into `rows`, and its images. Raises `Interrupted` once `stop` is set."""
+    device = next(model.parameters(), torch.empty(0)).device
+    channels, size, _ = model.input_shape
+    indices = batch_indices(model, len(rows), batch_size_for(size, device))
+    for number, index in enumerate(indices):
+        if stop:
+            raise Interrupted
+        if isinstance(data.images, StreamedImages):
+            data.images.fetch_ahead([rows[part] for part in indices[number : number + 2]])
+        yield index, fit_channels(prepare(*data.images.fetch(rows[index]), size, device), channels)
+
+
+def logits_on(
+    model: Any,
+    data: Data,
+    rows: np.ndarray,
+    stop: Any = False,
+    view: Callable[[Tensor], Tensor] = lambda images: images,
+) -> Tensor:
+    """(len(rows), classes), on the model's device. Each call starts from the same model.
+
+    Args:
+        view: changes each batch of images before the model sees it.
+    """
+    forward, indices, parts = getattr(model, "predict", model), [], []
+    with isolated(model), torch.no_grad():
+        for index, images in batches(model, data, rows, stop):
+            indices.append(index)
+            parts.append(forward(view(images)).detach())
+    logits = torch.cat(parts)
+    return logits[to_device(np.argsort(np.concatenate(indices)), logits.device)]
+
+
+def _summaries(logits: Tensor, labels: Tensor) -> list[np.ndarray]:
+    """The fields of `Predictions` that follow from the logits, in their order."""
+    # In float32, softmax would round all confident predictions to 1, and so make ties of them.
+    log_probabilities = logits.double().log_softmax(1).float()
+    columns = (
+        logits.argmax(1),
+        log_probabilities.amax(1).exp(),
+        -log_probabilities.gather(1, labels[:, None])[:, 0],
+        1 + (logits > logits.gather(1, labels[:, None])).sum(1),
+        log_probabilities,
+    )
+    return [column.cpu().numpy() for column in columns]
+
+
+def predictions_from(logits: Tensor, labels: np.ndarray, groups: np.ndarray) -> Predictions:
+    on_device = to_device(labels, logits.device)
+    parts = map(_summaries, logits.split(_ROWS_AT_ONCE), on_device.split(_ROWS_AT_ONCE))
+    return Predictions(labels, groups, *map(np.concatenate, zip(*parts, strict=True)))
+
+
+def groups_of(data: Data, labels: np.ndarray) -> np.ndarray:
+    """A number for each image's group. Unless the data names groups, one is a domain's class."""
+    if data.groups is None:
+        return data.domain_numbers * (labels.max() + 1) + labels
+    import pandas as pd
+
+    return pd.factorize(data.groups)[0]
+
+
+def predict(model: Any, data: Data, rows: np.ndarray, stop: Any = False) -> Predictions:
+    """The model's predictions on some rows of the data that it has the classes of."""
+    logits = logits_on(model, data, rows, stop)
+    predictions = predictions_from(logits, data.labels[rows], groups_of(data, data.labels)[rows])
+    if not np.isfinite(predictions.loss).all():
+        raise Diverged("The model's outputs are no longer finite. Lower the learning rate.")
+    return predictions
 
 
 def band_views(images: Tensor, radii: Sequence[float], mode: str = "minmax") -> Iterator[Tensor]:
@@ -31,101 +127,3 @@ def band_views(images: Tensor, radii: Sequence[float], mode: str = "minmax") -> 
         low = low_pass(images, radius)
         yield to_range(low, mode)
         yield to_range(images - low, mode)
-
-
-def band_hits(
-    model: Model,
-    batches: Iterable[tuple[Tensor, Tensor]],
-    radii: Sequence[float],
-    mode: str = "minmax",
-) -> list[int]:
-    """How many of each of `band_views` the model gets right."""
-    hits: list[Any] = [0] * (2 * len(radii))
-    for images, labels in batches:
-        for number, view in enumerate(band_views(images, radii, mode)):
-            hits[number] += (model(view).argmax(1) == labels).sum()
-    return list(map(int, hits))
-
-
-class Score(NamedTuple):
-    correct: float
-    images: int
-    loss: float
-
-    @property
-    def accuracy(self) -> float:
-        return self.correct / self.images
-
-
-class Evaluator:
-    """Scores a model that is in evaluation mode.
-
-    Args:
-        shuffled_batch: the batch size, if predictions depend on the batch. Batches are then
-            shuffled, since images in file order would be grouped by class.
-        stop: when it turns true, evaluation raises `Interrupted`.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        image_size: int,
-        device: torch.device,
-        shuffled_batch: int | None = None,
-        stop: Any = False,
-    ) -> None:
-        self.model, self.size, self.device, self.stop = model, image_size, device, stop
-        self.shuffle = shuffled_batch is not None
-        self.batch_size = shuffled_batch or batch_size_for(image_size, device)
-
-    def order(self, rows: np.ndarray) -> np.ndarray:
-        """The order in which `batches` goes through them."""
-        return np.random.default_rng(0).permutation(rows) if self.shuffle else rows
-
-    def batches(self, data: Data, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        rows = self.order(rows)
-        for start in range(0, len(rows), self.batch_size):
-            if self.stop:
-                raise Interrupted
-            part, following = np.split(rows[start : start + 2 * self.batch_size], [self.batch_size])
-            if isinstance(data.images, StreamedImages):
-                data.images.fetch_ahead([part, following])
-            images = prepare(*data.images.fetch(part), self.size, self.device)
-            yield images, to_device(data.labels[part], self.device)
-
-    @torch.no_grad()
-    def score(self, data: Data, rows: np.ndarray, balanced: bool = False) -> Score:
-        """Score a model. With `balanced`, all classes count equally, as with `class_balanced`."""
-        hits, seen, loss = [], [], torch.zeros((), device=self.device)
-        for images, labels in self.batches(data, rows):
-            logits = self.model(images)
-            hits.append(logits.argmax(1) == labels)
-            seen.append(labels)
-            loss += F.cross_entropy(logits, labels, reduction="sum")
-        if not loss.isfinite():
-            raise Diverged("The model's outputs are no longer finite. Lower the learning rate.")
-        correct = torch.cat(hits).double()
-        if balanced:
-            counts = torch.cat(seen).bincount()
-            correct *= len(rows) / (counts[torch.cat(seen)].double() * counts.count_nonzero())
-        return Score(correct.sum().item(), len(rows), loss.item() / len(rows))
-
-    @torch.no_grad()
-    def bands(self, data: Data, rows: np.ndarray, radii: Sequence[float]) -> dict[str, float]:
-        """Accuracy on the filtered images, with keys such as "low_4"."""
-        names = [f"{band}_{radius:g}" for radius in radii for band in ("low", "high")]
-        correct = band_hits(self.model, self.batches(data, rows), radii)
-        return {name: hits / len(rows) for name, hits in zip(names, correct, strict=True)}
-
-    def corruptions(self, data: Data) -> dict[str, Any]:
-        """Accuracy on each CIFAR-C set, and their mean error in percent."""
-        accuracies = {
-            f"{name}_{severity}": self.score(part, part.domains[0]).accuracy
-            for (name, severity), part in data.corruptions.items()
-        }
-        whole = sum(len(part.labels) for part in data.corruptions.values())
-        return {
-            "corruption_acc": accuracies,
-            "mce": 100 * (1 - sum(accuracies.values()) / len(accuracies)),
-            "mce_partial": whole != len(CORRUPTIONS) * len(SEVERITIES) * 10000,
-        }

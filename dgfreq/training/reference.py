@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dgfreq.networks.modes import evaluating, in_float32
-from dgfreq.training.experiment import seeded
+from dgfreq.networks.modes import in_float32
+from dgfreq.training.isolation import isolated
 
 # Relative to the logits' size. Devices and library versions differ by far less in float32.
 _TOLERANCE = 2e-3
@@ -26,10 +26,8 @@ def _images(shape: Sequence[int]) -> Tensor:
 def _logits(model: nn.Module, shape: Sequence[int], seed: int) -> Tensor:
     device = next(model.parameters(), torch.empty(0)).device
     exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with evaluating(model), in_float32(model), torch.no_grad(), exact, seeded(seed, device):
-        if hasattr(model, "reseed"):
-            model.reseed(seed)  # type: ignore[operator]
-        return model(_images(shape).to(device)).float().cpu()
+    with isolated(model, seed), in_float32(model), torch.no_grad(), exact:
+        return model(_images(shape).to(device)).detach().float().cpu()
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:

@@ -1,60 +1,140 @@
-"""The accuracies that go into a record."""
+"""The scores that go into a record, from a run's predictions on its splits."""
 
-from typing import Any
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from dgfreq.augment.transfer import to_device
+from dgfreq.datasets import Data
+from dgfreq.datasets.corruptions import CORRUPTIONS, SEVERITIES
 from dgfreq.errors import Interrupted
-from dgfreq.networks.modes import evaluating
+from dgfreq.fourier import low_pass, to_range
+from dgfreq.metrics import BalancedAccuracy, Metric, Predictions, all_metrics, record_key
 from dgfreq.networks.network import BatchNorm
-from dgfreq.training.evaluation import Evaluator, Score
+from dgfreq.training.evaluation import batches, logits_on, predict
 from dgfreq.training.experiment import Experiment
+from dgfreq.training.isolation import isolated
 from dgfreq.training.probe import gradient_spectrum
 
 _NORM_BATCHES = 500
 
 
-def _evaluator(experiment: Experiment, stop: Any) -> Evaluator:
-    algorithm, size = experiment.algorithm, experiment.hparams["image_size"]
-    return Evaluator(algorithm.predict, size, experiment.device, algorithm.EVAL_BATCH, stop)
+class Evaluation(NamedTuple):
+    """The scores under their keys in a record, and the predictions on `Splits.held_out`, by env."""
+
+    scores: dict[str, Any]
+    predictions: dict[int, Predictions]
 
 
-def _validation(experiment: Experiment, scores: list[Score]) -> dict[str, float]:
-    if experiment.settings.protocol.pooled_validation:
-        accuracy = sum(s.correct for s in scores) / sum(s.images for s in scores)
-    else:
-        accuracy = float(np.mean([score.accuracy for score in scores]))
-    return {"val_acc": accuracy, "val_loss": float(np.mean([score.loss for score in scores]))}
+def _defined(scores: dict[str, float]) -> dict[str, float]:
+    return {key: value for key, value in scores.items() if math.isfinite(value)}
+
+
+def _all_scores(split: str, predictions: Predictions) -> dict[str, float]:
+    return _defined({record_key(split, m.NAME): float(m(predictions)) for m in all_metrics()})
+
+
+def _validation_scores(domains: Sequence[Predictions], is_pooled: bool) -> dict[str, float]:
+    pooled = Predictions.joined(domains)
+
+    def value(metric: Metric) -> float:
+        mean = math.nan if is_pooled or metric.POOLED else statistics.fmean(map(metric, domains))
+        # AUROC, for one, is not defined in a domain that has a single class.
+        return float(metric(pooled)) if math.isnan(mean) else mean
+
+    scores = {record_key("val", metric.NAME): value(metric) for metric in all_metrics()}
+    scores["val_loss"] = statistics.fmean(part.loss.mean(dtype=np.float64) for part in domains)
+    return _defined(scores)
+
+
+def _above_chance(predictions: Predictions) -> dict[str, float]:
+    """Balanced accuracy, scaled to be 0 for any model that ignores the image and 1 at best."""
+    chance = 1 / len(np.unique(predictions.labels))
+    if chance == 1:
+        return {}
+    return {"above_chance": (BalancedAccuracy()(predictions) - chance) / (1 - chance)}
+
+
+def _accuracy(model: Any, data: Data, rows: np.ndarray, stop: Any, **view: Any) -> float:
+    predicted = logits_on(model, data, rows, stop, **view).argmax(1).cpu().numpy()
+    return float(np.mean(predicted == data.labels[rows]))
+
+
+def _band(name: str, radius: float, images: Tensor) -> Tensor:
+    low = low_pass(images, radius)
+    return to_range(low if name == "low" else images - low, "minmax")
+
+
+def _band_scores(experiment: Experiment, radii: Sequence[float], stop: Any) -> dict[str, Any]:
+    """Accuracy on the filtered test images, with keys such as "low_4"."""
+    model, data, rows = experiment.algorithm, experiment.data, experiment.splits.inside[0]
+    views = {
+        f"{name}_{radius:g}": functools.partial(_band, name, radius)
+        for radius in radii
+        for name in ("low", "high")
+    }
+    accuracies = {key: _accuracy(model, data, rows, stop, view=view) for key, view in views.items()}
+    return {"band_acc": accuracies, "band_range": "minmax"}
+
+
+def corruption_scores(model: Any, data: Data, stop: Any = False) -> dict[str, Any]:
+    """Accuracy on each CIFAR-C set, and their mean error in percent."""
+    accuracies = {
+        f"{name}_{severity}": _accuracy(model, part, part.domains[0], stop)
+        for (name, severity), part in data.corruptions.items()
+    }
+    whole = sum(len(part.labels) for part in data.corruptions.values())
+    return {
+        "corruption_acc": accuracies,
+        "mce": 100 * (1 - statistics.fmean(accuracies.values())),
+        "mce_partial": whole != len(CORRUPTIONS) * len(SEVERITIES) * 10000,
+    }
+
+
+def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True) -> Evaluation:
+    """Score the validation and test images. The `last` evaluation adds training and other sets.
+
+    Validation as a whole and each target get every metric. Other domains get only accuracy.
+    """
+    model, data, splits = experiment.algorithm, experiment.data, experiment.splits
+    scores: dict[str, Any] = {}
+    held_out = {}
+    for env, (inside, outside) in enumerate(zip(splits.inside, splits.outside, strict=True)):
+        if env not in splits.targets:
+            if len(outside):
+                held_out[env] = predict(model, data, outside, stop)
+                scores[f"env{env}_out_acc"] = float(held_out[env].correct.mean())
+            if last and len(inside) and splits.selecting:
+                scores[f"env{env}_in_acc"] = _accuracy(model, data, inside, stop)
+            elif last and len(inside):  # Nothing else shows whether it has learnt.
+                trained_on = predict(model, data, inside, stop)
+                scores[f"env{env}_in_acc"] = float(trained_on.correct.mean())
+                scores |= _above_chance(trained_on)
+        elif targets:
+            held_out[env] = predict(model, data, inside, stop)
+            scores |= _all_scores(f"env{env}_in", held_out[env])
+            if len(outside):
+                scores |= _all_scores(f"env{env}_out", predict(model, data, outside, stop))
+            else:  # The whole domain is the test set. DomainBed finds domains by this key.
+                scores[f"env{env}_out_acc"] = scores[f"env{env}_in_acc"]
+    if validation := [held_out[env] for env in splits.selecting]:
+        scores |= _validation_scores(validation, experiment.settings.protocol.pooled_validation)
+        scores |= _above_chance(Predictions.joined(validation))
+    if last and (radii := experiment.hparams.get("test_radii")):
+        scores |= _band_scores(experiment, radii, stop)
+    if last and data.corruptions:
+        scores |= corruption_scores(model, data, stop)
+    return Evaluation(scores, held_out)
 
 
 def measure(experiment: Experiment, stop: Any, last: bool, targets: bool = True) -> dict[str, Any]:
-    """Validation and test accuracy. The `last` evaluation adds training splits and test sets."""
-    data, splits, evaluator = experiment.data, experiment.splits, _evaluator(experiment, stop)
-    balanced = experiment.hparams["class_balanced"]
-    result: dict[str, Any] = {}
-    validation = []
-    with evaluating(experiment.algorithm):
-        for env in splits.sources + splits.targets * targets:
-            if env in splits.targets or last:
-                inside = evaluator.score(data, splits.inside[env], balanced)
-                result[f"env{env}_in_acc"] = inside.accuracy
-            if len(splits.outside[env]):
-                outside = evaluator.score(data, splits.outside[env], balanced)
-                result[f"env{env}_out_acc"] = outside.accuracy
-                if env in splits.sources:
-                    validation.append(outside)
-            elif env in splits.targets:
-                # The whole domain is the test set. DomainBed finds domains by this key.
-                result[f"env{env}_out_acc"] = inside.accuracy
-        if validation:
-            result |= _validation(experiment, validation)
-        if last and (radii := experiment.hparams.get("test_radii")):
-            result["band_acc"] = evaluator.bands(data, splits.inside[0], radii)
-            result["band_range"] = "minmax"
-        if last and data.corruptions:
-            result |= evaluator.corruptions(data)
-    return result
+    return evaluate(experiment, stop, last, targets).scores
 
 
 def sample(rows: np.ndarray, count: int) -> np.ndarray:
@@ -64,12 +144,16 @@ def sample(rows: np.ndarray, count: int) -> np.ndarray:
 
 def probe_gradients(experiment: Experiment, stop: Any) -> list[dict[str, Any]]:
     """The gradient spectrum of each domain's held-out images."""
-    evaluator, spectra = _evaluator(experiment, stop), []
+    model, data, spectra = experiment.algorithm, experiment.data, []
     for env, domain in enumerate(experiment.settings.dataset.domain_names()):
         rows = sample(experiment.splits.held_out(env), experiment.spec.gradient_probe)
         if len(rows):
-            batches = evaluator.batches(experiment.data, rows)
-            spectra.append({"domain": domain} | gradient_spectrum(experiment.algorithm, batches))
+            labelled = (
+                (images, to_device(data.labels[rows[index]], experiment.device))
+                for index, images in batches(model, data, rows, stop)
+            )
+            with isolated(model):
+                spectra.append({"domain": domain} | gradient_spectrum(model, labelled))
     return spectra
 
 
@@ -77,10 +161,12 @@ def probe_gradients(experiment: Experiment, stop: Any) -> list[dict[str, Any]]:
 def refit_batch_norm(experiment: Experiment, stop: Any) -> None:
     """Estimate batch-norm statistics afresh on training batches, as averaged weights need."""
     algorithm, modules = experiment.algorithm, experiment.algorithm.predictor().modules()
-    norms = {m: m.momentum for m in modules if isinstance(m, BatchNorm) and m.training}
+    norms = [module for module in modules if isinstance(module, BatchNorm) and module.training]
     if not norms:
         return
-    with evaluating(algorithm):  # Dropout and layers such as MixStyle stay off.
+    buffers = [buffer for norm in norms for buffer in norm.buffers()]
+    momenta = [norm.momentum for norm in norms]
+    with isolated(algorithm):  # Dropout and layers such as MixStyle stay off.
         for norm in norms:
             norm.reset_running_stats()
             norm.momentum, norm.training = None, True
@@ -88,5 +174,8 @@ def refit_batch_norm(experiment: Experiment, stop: Any) -> None:
             if stop:
                 raise Interrupted
             algorithm.predict(torch.cat([images for images, _ in experiment.minibatches(step)]))
-    for norm, momentum in norms.items():
+        fitted = [buffer.clone() for buffer in buffers]  # All else that `predict` did is undone.
+    for buffer, values in zip(buffers, fitted, strict=True):
+        buffer.copy_(values)
+    for norm, momentum in zip(norms, momenta, strict=True):
         norm.momentum = momentum

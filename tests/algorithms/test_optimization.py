@@ -204,7 +204,7 @@ def test_training_images_are_augmented_unless_that_is_turned_off(protocol):
 
 
 @pytest.mark.parametrize("balanced", [False, True])
-def test_class_balancing_evens_out_batches_and_scores(balanced):
+def test_class_balancing_evens_out_batches_and_leaves_the_scores(balanced):
     spec = RunSpec("MiniDigits", "ERM", (0,), "domainbed", {"class_balanced": balanced})
     settings = Settings.of(spec, Site())
     data = settings.dataset.load()
@@ -214,7 +214,8 @@ def test_class_balancing_evens_out_batches_and_scores(balanced):
     assert labels.float().mean().item() == pytest.approx(0.5 if balanced else 0.1, abs=0.07)
     run.algorithm.network.classifier.bias.data[0] = 1e6  # It always says the common class.
     scores = measure(run, False, last=False)
-    assert scores["env0_in_acc"] == pytest.approx(0.5 if balanced else 0.9, abs=0.03)
+    assert scores["env0_in_acc"] == pytest.approx(0.9, abs=0.03)
+    assert scores["env0_in_balanced_accuracy"] == 0.5
 
 
 def test_dropout_acts_in_training_alone():

@@ -20,8 +20,8 @@ from dgfreq.datasets.stores import RaggedImages
 from dgfreq.datasets.streaming import StreamedImages
 from dgfreq.errors import DatasetError
 from dgfreq.fourier import high_pass, low_pass, spectral_density, to_range
-from dgfreq.training.evaluation import Evaluator
 from dgfreq.training.resident import ResidentImages
+from dgfreq.training.scores import corruption_scores
 
 
 @pytest.fixture
@@ -313,8 +313,9 @@ def test_cifar_c_and_bands_are_test_sets_only(cifar_dir, tmp_path, call):
     data = load(tmp_path, D.CIFAR10)
     assert len(data.corruptions) == 75
     assert np.array_equal(data.corruptions["fog", 3].images.array, clean.images.array[rows] // 3)
-    constant = Evaluator(lambda x: torch.eye(10)[:1].expand(len(x), 10), 32, torch.device("cpu"))
-    assert constant.corruptions(data)["mce"] == pytest.approx(90)
+    constant = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 32 * 32, 10))
+    constant.input_shape, constant[1].bias.data[0] = (3, 32, 32), 1e6
+    assert corruption_scores(constant, data)["mce"] == pytest.approx(90)
 
     (folder / "fog.npy").unlink()
     hparams = {"backbone": "convnet", "batch_size": 16, "lr": 0.01, "test_radii": [4]}
