@@ -1,6 +1,7 @@
 """DomainBed's algorithm contract, with the parts that all our methods share."""
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -8,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dgfreq.algorithms import optimization
+from dgfreq.algorithms.optimizers import OptimizerTracker, build_optimizer, protocol_groups
+from dgfreq.errors import UserError
 from dgfreq.hparams import Space, resolve
 from dgfreq.networks import Network
+from dgfreq.networks.modes import restrict_training
 from dgfreq.protocols import PROTOCOLS
 from dgfreq.protocols.common import COMMON
 
@@ -26,7 +29,7 @@ class Algorithm(nn.Module):
 
     Attributes:
         network: what is validated, tested and saved, unless `predict` is overridden.
-        steps: the number of updates done.
+        steps: the number of updates done. The trainer counts them.
         steps_per_epoch: set by the trainer.
         host_rng: a NumPy generator, for draws that decide what code runs.
         synchronise: whether `update` returns floats, which makes the host wait for a GPU.
@@ -46,6 +49,8 @@ class Algorithm(nn.Module):
     REPLAYABLE: ClassVar[bool] = False
     # The modules that a model's checkpoint leaves out, unless `predict` is overridden.
     TRAINING_ONLY: ClassVar[tuple[str, ...]] = ("teacher",)
+    # The advice that ends a run whose weights never moved.
+    IF_IT_DOES_NOT_TRAIN: ClassVar[str] = "`dgfreq check` shows which of them get no gradient."
 
     def __init__(
         self,
@@ -60,6 +65,7 @@ class Algorithm(nn.Module):
         self.hparams = resolve(self.HPARAMS, {}) | dict(hparams)
         self.steps, self.steps_per_epoch, self.synchronise = 0, 1.0, True
         self._optimizer: torch.optim.Optimizer | None = None
+        self.optimizer_tracker = OptimizerTracker()
         self._rng: torch.Generator | None = None
         self.reseed(int(torch.randint(2**31, ())))
         self._varying: dict[str, Tensor] = {}
@@ -67,7 +73,7 @@ class Algorithm(nn.Module):
         self._frozen: list[nn.Module] = []
         self._in_eval_mode: list[nn.Module] = []
         self.build()
-        optimization.restrict_training(self)
+        restrict_training(self, self.hparams["trainable"])
         # What `build` put into evaluation mode stays there.
         self._in_eval_mode = [m for m in self.modules() if not m.training]
 
@@ -104,7 +110,10 @@ class Algorithm(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define `losses` or `update`.")
 
     def domain_losses(self, minibatches: Minibatches) -> dict[str, Tensor]:
-        """Like `losses`, for a method that tells the domains apart."""
+        """Like `losses`, for a method that tells the domains apart.
+
+        `minibatches[i]` is always source i. It is empty if the step has no image of that domain.
+        """
         images, labels = zip(*minibatches, strict=True)
         return self.losses(torch.cat(images), torch.cat(labels))
 
@@ -141,19 +150,46 @@ class Algorithm(nn.Module):
             self._holds_varying = False
 
     def after_step(self) -> None:
-        """Called once the optimiser has stepped and `steps` has been counted."""
+        """Called once after each update, when `steps` has been counted."""
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, Any]:
         """One step on an (images, labels) pair per source domain. Returns values to log."""
-        losses = self.domain_losses(minibatches)
-        losses["loss"].backward()
+        losses = self.backward(minibatches)
         self.finish_update()
         return self.to_log(losses)
 
+    def backward(self, minibatches: Minibatches) -> dict[str, Tensor]:
+        """Add the gradient of `domain_losses` to the parameters', and return the losses."""
+        losses = self.domain_losses(minibatches)
+        self.check_scalars(losses, "losses")
+        if not getattr(losses.get("loss"), "requires_grad", False):
+            raise UserError(
+                f'{type(self).__name__}.losses must return a "loss" that has a gradient. It is '
+                f"missing or detached, among {', '.join(losses)}."
+            )
+        losses["loss"].backward()
+        return losses
+
+    def check_scalars(self, values: Any, source: str) -> None:
+        """Refuse what the method called `source` returned, unless it can be logged."""
+        source = f"{type(self).__name__}.{source}"
+        if not isinstance(values, Mapping):
+            found = type(values).__name__
+            raise UserError(
+                f'{source} must return a dictionary like {{"loss": loss}}, not {found}.'
+            )
+        for key, value in values.items():
+            shape = tuple(getattr(value, "shape", ()))
+            if math.prod(shape) != 1 or not hasattr(value, "__float__"):
+                found = f"of shape {shape}" if shape else f"a {type(value).__name__}"
+                raise UserError(f"{source} must log single numbers, and {key!r} is {found}.")
+
     def to_log(self, losses: Mapping[str, Tensor]) -> dict[str, Any]:
-        return {k: v.item() if self.synchronise else v.detach() for k, v in losses.items()}
+        values = {key: torch.as_tensor(value).detach() for key, value in losses.items()}
+        return {key: value.item() for key, value in values.items()} if self.synchronise else values
 
     def finish_update(self) -> None:
+        """Step `optimizer`. It also counts the step, for a loop other than the trainer's."""
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
@@ -173,9 +209,12 @@ class Algorithm(nn.Module):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """The protocol's optimiser. Made on first use, when the weights are on their device."""
+        """The protocol's optimiser, for every parameter that the method gives no other."""
         if self._optimizer is None:
-            self._optimizer = optimization.build_optimizer(self)
+            groups = protocol_groups(self, self.parameter_groups(), self.hparams)
+            self._optimizer = build_optimizer(groups, self.hparams)
+            self.optimizer_tracker.protocol = self._optimizer
+            self.optimizer_tracker.refresh(self)
         return self._optimizer
 
     @optimizer.setter
@@ -199,10 +238,9 @@ class Algorithm(nn.Module):
         """The numbers below `count` in a random order, on the model's device."""
         return torch.randperm(count, generator=self.rng, device=self.rng.device)
 
-    def other_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """The optimisers that the method keeps in attributes, other than `optimizer`."""
-        kept = {k: v for k, v in vars(self).items() if isinstance(v, torch.optim.Optimizer)}
-        return {name: own for name, own in kept.items() if own is not self._optimizer}
+    def other_optimizers(self) -> dict[str, Any]:
+        tracker = self.optimizer_tracker
+        return tracker.states(self, self.optimizer) | dict.fromkeys(tracker.remade)
 
     def frozen_weights(self) -> dict[str, Tensor]:
         """The entries of `state_dict` that checkpoints leave out."""
@@ -230,18 +268,30 @@ class Algorithm(nn.Module):
 
     def training_state(self) -> dict[str, Any]:
         """Everything that the next update depends on."""
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        groups, tracker = self.optimizer.param_groups, self.optimizer_tracker
         return {
             "weights": self.stored_weights(),
             "optimizer": self.optimizer.state_dict(),
-            "other_optimizers": {k: v.state_dict() for k, v in self.other_optimizers().items()},
+            "optimized": [[names.get(p) for p in group["params"]] for group in groups],
+            "other_optimizers": tracker.states(self, self.optimizer),
+            "remade_optimizers": sorted(tracker.remade),
             "steps": self.steps,
         }
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         """Restore what `training_state` returned, when a run resumes."""
         self.load_state_dict(self.frozen_weights() | state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        for name, optimizer in self.other_optimizers().items():
-            if name in state.get("other_optimizers", ()):
-                optimizer.load_state_dict(state["other_optimizers"][name])
+        optimizer, tracker = self.optimizer, self.optimizer_tracker
+        sizes = [len(group["params"]) for group in state["optimizer"]["param_groups"]]
+        if sizes != [len(group["params"]) for group in optimizer.param_groups]:
+            optimizer.param_groups = self._saved_groups(state)
+        optimizer.load_state_dict(state["optimizer"])
+        tracker.load(self, state.get("other_optimizers", {}), state.get("remade_optimizers", ()))
         self.steps = state["steps"]
+
+    def _saved_groups(self, state: dict[str, Any]) -> list[dict[str, Any]]:
+        """What `optimizer` held when it was saved. Before format version 3, that was everything."""
+        if "optimized" not in state:
+            return protocol_groups(self, self.parameter_groups(), self.hparams)
+        return [{"params": list(map(self.get_parameter, names))} for names in state["optimized"]]

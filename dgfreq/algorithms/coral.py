@@ -28,15 +28,16 @@ class CORAL(Algorithm):
     }
 
     def domain_losses(self, minibatches: Minibatches) -> dict[str, Tensor]:
+        minibatches = [(images, labels) for images, labels in minibatches if len(labels)]
         # A pass per domain, so that each has its own batch-norm statistics.
         features = [self.network.featurizer(images) for images, _ in minibatches]
         class_loss = torch.stack(
             [
-                F.cross_entropy(self.network.classifier(own), labels)
-                for own, (_, labels) in zip(features, minibatches, strict=True)
+                F.cross_entropy(self.network.classifier(part), labels)
+                for part, (_, labels) in zip(features, minibatches, strict=True)
             ]
         ).mean()
-        moments = [_moments(own) for own in features if len(own) > 1]
+        moments = [_moments(part) for part in features if len(part) > 1]
         gaps = [
             F.mse_loss(a[0], b[0]) + F.mse_loss(a[1], b[1])
             for a, b in itertools.combinations(moments, 2)

@@ -41,8 +41,7 @@ class SAM(ERM):
         return 0.0
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, Any]:
-        losses = self.domain_losses(minibatches)
-        losses["loss"].backward()
+        losses = self.backward(minibatches)
         gradients = {p: p.grad for p in self.parameters() if p.grad is not None}
         with torch.no_grad():
             weights: list[Tensor] = list(gradients)
@@ -51,7 +50,7 @@ class SAM(ERM):
             torch._foreach_add_(weights, torch._foreach_mul(first, stride))
         self.zero_grad()
         with _keeping_statistics(self):
-            self.domain_losses(minibatches)["loss"].backward()
+            self.backward(minibatches)
         with torch.no_grad():
             torch._foreach_copy_(weights, origin)
             if share := self.first_share():

@@ -1,11 +1,14 @@
 """Our algorithms as DomainBed's: they get its normalised images back as pixels."""
 
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from dgfreq.algorithms.base import Minibatches
+from dgfreq.algorithms.optimization import Optimization
 from dgfreq.errors import UserError
 from dgfreq.networks import OWN_BACKBONES
 from dgfreq.networks.network import Normalize
@@ -60,7 +63,14 @@ class AlgorithmInDomainBed(nn.Module):
         self.method.steps_per_epoch = hparams.get("steps_per_epoch", STEPS_PER_EPOCH)
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
-        return self.method.update([(self.supplied.invert(x), y) for x, y in minibatches], unlabeled)
+        pixels = [(self.supplied.invert(x), y) for x, y in minibatches]
+        with self._optimization.at(self.method.steps):
+            return self.method.update(pixels, unlabeled)
+
+    @functools.cached_property
+    def _optimization(self) -> Optimization:
+        """Made at the first update, when the weights are on their device. It has no schedule."""
+        return Optimization(self.method, sys.maxsize, {})
 
     def predict(self, x: Tensor) -> Tensor:
         return self.method.predict(self.supplied.invert(x))

@@ -88,9 +88,11 @@ class FastSteps:
         )
         twin.algorithm.load_training_state(copy.deepcopy(real.algorithm.training_state()))
         before = [part.clone() for part in _weights(real)]
-        plain, fast = twin.step(step), self._step(step)
-        exact = real.precision == "fp32" and real.device.type == "cpu"
-        if differing := next(_differences(plain, fast, before, twin, real, exact), None):
+        fast, exact = self._step(step), real.precision == "fp32" and real.device.type == "cpu"
+        with twin.optimization.at(step):  # Both are compared before their `after_step`.
+            plain = twin.update(twin.minibatches(step))
+            differing = next(_differences(plain, fast, before, twin, real, exact), None)
+        if differing:
             raise FastStepFailed(
                 f"{self.mode} step {step} differed from the plain one in {differing}"
             )

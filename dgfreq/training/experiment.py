@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dgfreq.algorithms.base import Minibatches
 from dgfreq.algorithms.optimization import Optimization
 from dgfreq.augment.pipeline import draw_uniform
 from dgfreq.datasets import Data
 from dgfreq.datasets.streaming import StreamedImages
-from dgfreq.errors import UserError
+from dgfreq.errors import UserError, counted
 from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
 from dgfreq.networks.modes import set_precision
+from dgfreq.networks.network import BatchNorm
 from dgfreq.protocols.inputs import AUGMENTATIONS
 from dgfreq.training.batches import Batches, Draw
 from dgfreq.training.resident import nearest_store
@@ -53,10 +56,18 @@ def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
 def _checksum(model: torch.nn.Module) -> str:
     """A hash of the weights' sizes and of some of their values, enough to tell starts apart."""
     samples = [
-        (list(own.shape), own.detach().flatten()[:64].float().tolist())
-        for own in model.parameters()
+        (list(weight.shape), weight.detach().flatten()[:64].float().tolist())
+        for weight in model.parameters()
     ]
     return digest(samples)
+
+
+def _weight_sums(model: torch.nn.Module) -> list[int]:
+    """Sums over the bits of what a model can learn. They change with any value."""
+    modules = [module for module in model.modules() if not isinstance(module, BatchNorm)]
+    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    tensors = [tensor for tensor in (*model.parameters(), *buffers) if tensor.is_floating_point()]
+    return [int(tensor.detach().float().view(torch.int32).sum()) for tensor in tensors]
 
 
 class Experiment:
@@ -86,6 +97,8 @@ class Experiment:
             hparams = hparams | {"class_names": [str(name) for name in data.classes]}
         self.algorithm = settings.algorithm(shape, len(data.classes), sources, hparams)
         self.start = _checksum(self.algorithm.predictor())
+        self._start_sums = _weight_sums(self.algorithm.predictor())
+        self._has_met_empty_domain = False
         self.algorithm.check_length(self.schedule.steps)
         if hparams["sma"] and self.schedule.steps < hparams["sma_start"]:
             raise UserError(
@@ -137,5 +150,31 @@ class Experiment:
         with self.optimization.at(step):
             # The probe's steps compute other gradients than those that a fast step is made for.
             if self.fast and not self.optimization.probes(step):
-                return self.fast(step)
-            return self.algorithm.update(self.minibatches(step))
+                values = self.fast(step)
+            else:
+                values = self.update(self.minibatches(step))
+        if step == self.schedule.steps - 1 and self.algorithm.TRAINS and not self.has_moved():
+            raise UserError(
+                f"The model's weights are the same after {counted(step + 1, 'step')} of "
+                f"{self.spec.algorithm} as before. {self.algorithm.IF_IT_DOES_NOT_TRAIN}"
+            )
+        return values
+
+    def update(self, minibatches: Minibatches) -> dict[str, Any]:
+        """The algorithm's update, and its values once they are known to be fit for logging."""
+        values = self.algorithm.update(minibatches)
+        self.algorithm.check_scalars(values, "update")
+        values = {k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()}
+        # Only once, since reading a value makes the host wait for a GPU.
+        if not self._has_met_empty_domain and not all(len(labels) for _, labels in minibatches):
+            self._has_met_empty_domain = True
+            if broken := [name for name, value in values.items() if math.isnan(value)]:
+                raise UserError(
+                    f"{self.spec.algorithm}'s {broken[0]} is NaN in a step that has no image of "
+                    "one domain. Skip the empty pairs in `minibatches`."
+                )
+        return values
+
+    def has_moved(self) -> bool:
+        """Whether the model differs from the one that was built, batch-norm statistics aside."""
+        return _weight_sums(self.algorithm.predictor()) != self._start_sums

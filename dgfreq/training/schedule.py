@@ -40,7 +40,7 @@ class Schedule:
         self.steps: int = settings.steps or by_epochs
 
     def batch(self, step: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """The rows to train on, by source domain. A pooled batch may lack a domain."""
+        """The rows to train on, for every source domain in order. Some may have none."""
         if not self.pooled:
             pairs = zip(self.sources, self.chances, strict=True)
             return [rng.choice(rows, self.batch_size, p=chances) for rows, chances in pairs]
@@ -50,7 +50,7 @@ class Schedule:
             self._shuffle = (epoch, shuffler.permutation(len(self.pool)))
         chosen = self._shuffle[1][place * self.batch_size : (place + 1) * self.batch_size]
         owners = self.owner[chosen]
-        return [self.pool[chosen[owners == owner]] for owner in np.unique(owners)]
+        return [self.pool[chosen[owners == owner]] for owner in range(len(self.sources))]
 
     def evaluates(self, step: int) -> bool:
         """Whether an evaluation follows the update of `step`, which counts from 0."""
@@ -61,7 +61,8 @@ class Schedule:
         return (step + 1) % self.steps_per_epoch == 0
 
     def epoch(self, step: int) -> float:
-        return (step + self.pooled) / self.steps_per_epoch
+        steps_done = step + 1 if self.pooled else step  # DomainBed leaves the last one out.
+        return steps_done / self.steps_per_epoch
 
 
 def _balance(labels: np.ndarray) -> np.ndarray:
