@@ -26,6 +26,10 @@ class Busy(UserError):
     """Another process is working in the folder."""
 
 
+class Restart(UserError):
+    """The run can go on from its last save, but not in this process."""
+
+
 class Interrupted(Exception):
     """A run was asked to stop, and has saved its state."""
 

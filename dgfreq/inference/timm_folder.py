@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from dgfreq.errors import UserError
@@ -83,9 +83,8 @@ def _write(model: Any, classes: list[str], folder: Path) -> None:
         "pretrained_cfg": preprocessing | kept | {"num_classes": model.num_classes},
     }
     weights = {name: value.contiguous().clone() for name, value in whole.state_dict().items()}
-    save_file(weights, folder / "model.safetensors")
+    (folder / "model.safetensors").write_bytes(save(weights))  # So a full disk is an OSError.
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
 
 
 def check_exportable(model: nn.Module, folder: Path) -> None:

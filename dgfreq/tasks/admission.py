@@ -40,7 +40,8 @@ def check_time_limit(launcher: Launcher) -> None:
     """Refuse more time than the partition allows. SLURM would keep such a job waiting for ever."""
     options, clusters = sbatch.effective_options(launcher), sbatch.clusters(launcher)
     # These can lift the limit or lower the request. `check_wait` covers them.
-    if {"qos", "reservation", "time-min"} & options.keys() or not queue.is_one_cluster(clusters):
+    lifted = {"qos", "reservation", "time-min"} & options.keys()
+    if lifted or "time" not in options or not queue.is_one_cluster(clusters):
         return
     shown = queue.call("scontrol", "--all", "--oneliner", "show", "partition", clusters=clusters)
     named, limits = str(options.get("partition", "")), {}
@@ -59,6 +60,8 @@ def check_time_limit(launcher: Launcher) -> None:
 
 def check_wait(submission: Submission) -> None:
     """Cancel a new submission, and raise, if SLURM's reason for its wait is a permanent one."""
+    if "," in str(sbatch.effective_options(submission.launcher).get("partition")):
+        return  # The reason is that of one of the partitions, and another may take the jobs.
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:

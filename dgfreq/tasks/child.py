@@ -4,36 +4,21 @@ import atexit
 import contextlib
 import functools
 import multiprocessing
-import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from dgfreq.errors import Busy, Diverged, Interrupted, UserError
+from dgfreq.errors import Busy, Diverged, Interrupted, Restart, UserError
 from dgfreq.registry import load_plugins
-from dgfreq.runs.folder import RunFolder
-from dgfreq.signals import StopFlag
 
 _FORK = multiprocessing.get_context("fork")
 # Whether multiprocessing ends a child without the handlers in which plugins flush their logs.
 _SKIPS_EXIT_HANDLERS = sys.version_info < (3, 13)
-
-
-class Slot(NamedTuple):
-    """A place for one task at a time: its CUDA_VISIBLE_DEVICES, if any, and its threads.
-
-    Attributes:
-        worker: slots with the same number share one lasting process. With None, each task gets a
-            process of its own.
-    """
-
-    gpu: str | None
-    threads: int
-    worker: int | None = None
+# The outcome of a child that has done its work, and waits to be sent more.
+WAITING = ("waiting", None)
 
 
 def outcome_of(function: Callable[[], Any]) -> tuple[str, Any]:
@@ -43,7 +28,7 @@ def outcome_of(function: Callable[[], Any]) -> tuple[str, Any]:
     except (Interrupted, KeyboardInterrupt):
         return "stopped", ""
     except UserError as error:
-        kinds = {Busy: "stopped", Diverged: "diverged"}
+        kinds = {Busy: "stopped", Diverged: "diverged", Restart: "again"}
         return kinds.get(type(error), "settings"), str(error)
     except Exception as error:
         with contextlib.suppress(OSError):
@@ -52,16 +37,17 @@ def outcome_of(function: Callable[[], Any]) -> tuple[str, Any]:
 
 
 class Child:
-    """`function()` in a forked process."""
+    """`function()` in a forked process. In each process, `pipe` leads to the other."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self._answer, sender = _FORK.Pipe(duplex=False)
-        self.process = _FORK.Process(target=self._main, args=(function, sender))
+        self.pipe, other_end = _FORK.Pipe()
+        self.process = _FORK.Process(target=self._main, args=(function, other_end))
         self.process.start()
-        sender.close()
+        other_end.close()
 
-    @staticmethod
-    def _main(function: Callable[[], Any], sender: Connection) -> None:
+    def _main(self, function: Callable[[], Any], pipe: Connection) -> None:
+        self.pipe.close()
+        self.pipe = pipe
         # A plugin may choose a start method, which only works while none is chosen.
         multiprocessing.set_start_method(None, force=True)
         if _SKIPS_EXIT_HANDLERS:
@@ -70,29 +56,29 @@ class Child:
         if _SKIPS_EXIT_HANDLERS:
             atexit._run_exitfuncs()
         with contextlib.suppress(OSError):
-            sender.send(answer)
+            pipe.send(answer)
 
     def terminate(self) -> None:
         self.process.terminate()
 
     def fileno(self) -> int:
-        return self._answer.fileno()
+        return self.pipe.fileno()
 
     def result(self) -> tuple[str, Any]:
         """Wait for ("done", value), or for another outcome and its cause."""
-        with self._answer:
-            try:
-                answer = self._answer.recv()
-            except EOFError:
-                answer = None
+        try:
+            answer = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            answer = None
+        if answer == WAITING:
+            return answer
+        self.pipe.close()
         self.process.join()
-        code = self.process.exitcode or 0
-        killed = (
-            f"Killed by {signal.strsignal(-code)!r}, perhaps for lack of memory."
-            if code < 0
-            else ""
-        )
-        return answer or ("crash", killed or f"Exited with status {code}.")
+        if (code := self.process.exitcode or 0) < 0:
+            cause = f"Killed by {signal.strsignal(-code)!r}, perhaps for lack of memory."
+        else:
+            cause = f"Exited with status {code}."
+        return answer or ("crash", cause)
 
 
 def in_children(functions: Sequence[Callable[[], Any]], plugins: Sequence[str] = ()) -> list[Any]:
@@ -123,36 +109,3 @@ def in_children(functions: Sequence[Callable[[], Any]], plugins: Sequence[str] =
 
 def in_child(function: Callable[[], Any], plugins: Sequence[str] = ()) -> Any:
     return in_children([function], plugins)[0]
-
-
-def take_slot(slot: Slot, plugins: Sequence[str], stop: StopFlag, parent: int) -> None:
-    """Set a child up for its tasks. Plugins come last, since they may start CUDA."""
-    stop.parent = parent
-    if slot.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu
-    os.environ["OMP_NUM_THREADS"] = str(slot.threads)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(slot.threads)
-    load_plugins(plugins)
-    stop.install()  # A plugin may have replaced our handlers.
-
-
-def open_log(folder: Path) -> Any:
-    folder.mkdir(exist_ok=True)
-    return RunFolder(folder).log.open("ab")
-
-
-def print_to(log: Any) -> None:
-    for number, stream in enumerate((sys.stdout, sys.stderr), start=1):
-        stream.flush()
-        os.dup2(log.fileno(), number)
-
-
-@contextlib.contextmanager
-def stopping_if_moved(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError:
-        if root.exists():
-            raise
-        raise Interrupted from None  # The parent reports it.

@@ -31,7 +31,7 @@ def command(submission: Submission) -> str:
     return shlex.join([sys.executable, "-u", "-c", _START, str(submission.folder)])
 
 
-def _own_id() -> str:
+def _job_id() -> str:
     # An array's last element has the array's own id, which would requeue all of them.
     if index := os.environ.get("SLURM_ARRAY_TASK_ID"):
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
@@ -68,12 +68,12 @@ def job_main(folder: str, index: int) -> int:
 
 
 def _requeue_if_evicted(submission: Submission, tasks: list[str], stop: StopFlag) -> None:
-    if not (signal.SIGUSR2 in stop.received or queue.was_evicted(_own_id())):
+    if not (signal.SIGUSR2 in stop.received or queue.was_evicted(_job_id())):
         return
     most = submission.launcher.max_requeues
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < most:
         print("Saved. Requeueing.", flush=True)
-        queue.call("scontrol", "requeue", _own_id())
+        queue.call("scontrol", "requeue", _job_id())
         return
     cause = f"Its job was requeued {most} times. Raise --timeout_min."
     for task in tasks:

@@ -9,16 +9,20 @@ import gc
 import importlib
 import os
 import signal
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from dgfreq.errors import Interrupted
 from dgfreq.files import write_json
+from dgfreq.registry import REGISTRIES, load_plugins
 from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.signals import StopFlag
-from dgfreq.tasks.child import Child, Slot, open_log, print_to, stopping_if_moved, take_slot
+from dgfreq.tasks.child import WAITING, Child
+from dgfreq.tasks.slots import Slot
 from dgfreq.tasks.work import Work
 
 
@@ -31,38 +35,75 @@ def preload(work: Work) -> Any:
     return module
 
 
-class _ProcessPerTask:
-    """Gives each task its own process, so that its failure or leftovers reach no other task."""
+class Worker(Child):
+    """A process for one task, so that its failure or leftovers reach no other.
 
-    def __init__(
-        self, module: Any, work: Work, root: Path, slots: Sequence[Slot], stop: StopFlag
-    ) -> None:
-        self.module, self.work, self.root, self.stop = module, work, root, stop
-        self.free, self.taken = list(slots)[::-1], dict[Child, Slot]()
+    It stays for another task of the same kind only if it has compiled something, and has run
+    nobody's code but dgfreq's.
+    """
 
-    def start(self, waiting: deque[str]) -> tuple[Child, str] | None:
-        """Start one of the waiting tasks, if there is room."""
-        if not self.free:
-            return None
-        slot, task, parent = self.free.pop(), waiting.popleft(), os.getpid()
+    def __init__(self, work: Work, root: Path, slot: Slot, task: str, stop: StopFlag) -> None:
+        self.work, self.root, self.slot, self.task, self.stop = work, root, slot, task, stop
+        self.parent = os.getpid()
+        super().__init__(self._run_tasks)
 
-        def main() -> None:
-            with stopping_if_moved(self.root):
-                with open_log(self.root / task) as log:
-                    print_to(log)
-                take_slot(slot, self.work.site.plugins, self.stop, parent)
-                payload = self.work.payloads[task]
-                self.module.run_task(payload, self.work.site, self.root / task, self.stop)
+    def _run_tasks(self) -> None:
+        work, task = self.work, self.task
+        while task:
+            try:
+                self._prepare(self.root / task)
+                module = importlib.import_module(work.module)
+                module.run_task(work.payloads[task], work.site, self.root / task, self.stop)
+            except OSError:
+                if self.root.exists():
+                    raise
+                raise Interrupted from None  # The folder was moved, which the parent reports.
+            if task not in work.kinds or _has_users_code(work) or not _has_compiled():
+                return
+            gc.collect()  # Frees the GPU's memory.
+            self.pipe.send(WAITING)
+            task = self.pipe.recv()
 
-        self.taken[child := Child(main)] = slot
-        return child, task
+    def _prepare(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        with RunFolder(folder).log.open("ab") as log:
+            for number, stream in enumerate((sys.stdout, sys.stderr), start=1):
+                stream.flush()
+                os.dup2(log.fileno(), number)
+        self.stop.parent = self.parent
+        if self.slot.gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.slot.gpu
+        os.environ["OMP_NUM_THREADS"] = str(self.slot.threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(self.slot.threads)
+        load_plugins(self.work.site.plugins)  # Last, since they may start CUDA.
+        self.stop.install()  # A plugin may have replaced our handlers.
 
-    def result(self, child: Child) -> tuple[str, Any]:
-        self.free.append(self.taken.pop(child))
-        return child.result()
+    def continue_with(self, waiting: deque[str]) -> bool:
+        """Hand the waiting worker a task of its kind, or else let it end."""
+        kinds = self.work.kinds
+        self.task = next((task for task in waiting if kinds.get(task) == kinds[self.task]), "")
+        with contextlib.suppress(OSError):  # If it has died, `result` will say so.
+            self.pipe.send(self.task)
+        if self.task:
+            waiting.remove(self.task)
+        else:
+            self.result()
+        return bool(self.task)
 
-    def close(self) -> None:
-        """Nothing outlives its task."""
+
+def _has_users_code(work: Work) -> bool:
+    """Whether a plugin, given or installed, or a DomainBed checkout is loaded."""
+    from importlib.metadata import entry_points
+
+    plugins = work.site.plugins or entry_points(group="dgfreq.plugins")
+    homes = {cls.__module__.partition(".")[0] for kind in REGISTRIES for cls in kind.classes}
+    return bool(plugins or homes - {"dgfreq"} or "domainbed" in sys.modules)
+
+
+def _has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
 
 
 def run_pool(
@@ -78,32 +119,34 @@ def run_pool(
 
     Yields each ended id, and None when idle.
     """
-    module = preload(work) if tasks else None
-    runners: Any = _ProcessPerTask(module, work, root, slots, stop)
+    if tasks:
+        preload(work)
     waiting = deque(task for task in tasks if not RunFolder(root / task).done.exists())
-    running: dict[Any, str] = {}
-    crashes: Counter[str] = Counter()
-    with contextlib.closing(runners):
-        while running or (waiting and not stop):
-            while waiting and not stop and (started := runners.start(waiting)):
-                running[started[0]] = started[1]
-            for child in running if stop else ():
-                child.terminate()
-            ended = wait(list(running), timeout=0.5 if running else 0)
-            if cancelled():  # Asked now, since it may be why those have ended.
-                stop.received.add(signal.SIGTERM)
-            for child in ended:
-                task, (outcome, cause) = running.pop(child), runners.result(child)
-                if stop and outcome in ("crash", "stopped", "again"):
-                    continue
-                if outcome == "again" or (outcome == "crash" and crashes[task] < retries):
-                    crashes[task] += outcome == "crash"
-                    waiting.appendleft(task)
-                    continue
-                if outcome not in ("done", "stopped"):
-                    record_failure(root / task, Failure(outcome, cause, crashes[task] + 1))
-                yield task
-            yield None
+    free, crashes = list(reversed(slots)), Counter[str]()
+    workers: list[Any] = []
+    while workers or (waiting and not stop):
+        while free and waiting and not stop:
+            workers.append(Worker(work, root, free.pop(), waiting.popleft(), stop))
+        for worker in workers if stop else ():
+            worker.terminate()
+        ready: list[Any] = wait(workers, timeout=0.5)
+        if cancelled():  # Asked now, since it may be why those have ended.
+            stop.received.add(signal.SIGTERM)
+        for worker in ready:
+            task, (outcome, cause) = worker.task, worker.result()
+            if not (outcome == "waiting" and worker.continue_with(deque() if stop else waiting)):
+                workers.remove(worker)
+                free.append(worker.slot)
+            if stop and outcome in ("crash", "stopped", "again"):
+                continue
+            if outcome == "again" or (outcome == "crash" and crashes[task] < retries):
+                crashes[task] += outcome == "crash"
+                waiting.appendleft(task)
+                continue
+            if outcome not in ("done", "waiting", "stopped"):
+                record_failure(root / task, Failure(outcome, cause, crashes[task] + 1))
+            yield task
+        yield None
 
 
 def record_failure(folder: Path, failure: Failure) -> None:

@@ -1,26 +1,18 @@
 """Asking SLURM about our jobs, and cancelling them."""
 
-import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dgfreq.errors import UserError
 from dgfreq.tasks import sbatch
 from dgfreq.tasks.work import Submission
 
-_PREFIXES = (
-    "SLURM_",
-    "SLURMD_",
-    "SRUN_",
-    "SBATCH_",
-    "SQUEUE_",
-    "SCANCEL_",
-    "SCONTROL_",
-    "SUBMITIT_",
-)
+# By these variables an enclosing job or a shell profile would alter SLURM's commands.
+_HIDDEN = re.compile("(SLURMD?|SRUN|SBATCH|SQUEUE|SCANCEL|SCONTROL|SUBMITIT)_")
+# Without these, the commands may find no cluster.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
@@ -39,20 +31,6 @@ class QueuedJob(NamedTuple):
         return self.id.partition("_")[0]
 
 
-@contextlib.contextmanager
-def clean_environment(keep: Iterable[str] = ()) -> Iterator[None]:
-    """Hide the variables by which an enclosing job or a shell profile alters SLURM's commands.
-
-    submitit's `clean_env` would also remove SLURM_CONF, without which they may find no cluster.
-    """
-    names = [n for n in os.environ if n.startswith(_PREFIXES) and n not in (*_KEPT, *keep)]
-    hidden = {name: os.environ.pop(name) for name in names}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
-
-
 def call(*command: str, clusters: str = "", keep: Iterable[str] = (), stdin: str = "") -> str:
     """The output of a SLURM command, which goes to `clusters` if any are named."""
     import subprocess
@@ -60,16 +38,17 @@ def call(*command: str, clusters: str = "", keep: Iterable[str] = (), stdin: str
     name, *arguments = command
     if clusters:
         arguments.insert(0, f"--clusters={clusters}")
+    kept = {*_KEPT, *keep}
     try:
-        with clean_environment(keep):
-            result = subprocess.run(
-                [name, *arguments],
-                input=stdin,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=120,
-            )
+        result = subprocess.run(
+            [name, *arguments],
+            input=stdin,
+            env={k: v for k, v in os.environ.items() if k in kept or not _HIDDEN.match(k)},
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=120,
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"Cannot run {name}: {error}. Is this a SLURM login node?") from None
     if result.returncode:

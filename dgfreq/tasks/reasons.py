@@ -10,16 +10,16 @@ _FOR_EVER = {
     "MaxGRESPer(Job|Node)": "Lower --gpus.",
     "Max.*(MinutesPerJob|PerJob|PerNode)": "Ask for less per job.",
     "QOSMin": "This --qos has a minimum per job. Ask for more, or choose another.",
-    "Invalid(Account|QOS)|NotAllowed|use this partition": (
-        "Choose another --account, --qos or --partition."
-    ),
+    "NotAllowed|use this partition": "Choose another --account, --qos or --partition.",
     "PartitionConfig|PartitionNodeLimit|PartitionInactive|BadConstraints": (
         "Choose another --partition, or lower --timeout_min, --mem_gb, --cpus or --gpus."
     ),
     "DependencyNeverSatisfied": "The job that it waits for is gone.",
 }
-# Somebody has to act, but the request may stay as it is.
-_UNTIL_SOMEONE_ACTS = {
+# The job may yet start as it is.
+_FOR_NOW = {
+    # SLURM 23.11 says so for half a minute if it has no accounting database.
+    "Invalid(Account|QOS)": "If that lasts for minutes, choose another --account or --qos.",
     "PartitionDown": "They start once the partition is up again.",
     "ReqNodeNotAvail|DOWN, DRAINED": "They start once the nodes are back.",
     "JobHeld|held": "They are held until `scontrol release`.",
@@ -44,4 +44,4 @@ def advice(reason: str) -> str:
     """What to know about a wait, or "" if the job only awaits its turn."""
     if remedy := never_starts(reason):
         return f"They will never start, so cancel them and launch again. {remedy}"
-    return _lookup(_UNTIL_SOMEONE_ACTS, reason)
+    return _lookup(_FOR_NOW, reason)

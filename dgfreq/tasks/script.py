@@ -1,4 +1,4 @@
-"""A submission's batch script, as submitit writes and submits it."""
+"""A submission's batch script, as submitit writes it."""
 
 import shlex
 from collections.abc import Sequence
@@ -30,43 +30,36 @@ def _setup_lines(submission: Submission) -> list[str]:
     return [*lines, "dgfreq_step='Starting dgfreq in the job'"]
 
 
-class BatchScript(submitit.SlurmExecutor):
+class _Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # So that a dry run can show the script on a machine without SLURM.
+
+
+def batch_text(submission: Submission, parallel: int, after: Sequence[str] = ()) -> str:
     """A job finds its tasks by its folder and index, so it runs even if sbatch's answer is lost.
 
     Args:
         parallel: the most jobs of the array that run at once.
         after: the ids of jobs that must end first.
     """
-
-    def __init__(self, submission: Submission, parallel: int, after: Sequence[str] = ()) -> None:
-        super().__init__(submission.folder)
-        launcher, options = submission.launcher, sbatch.options(submission.launcher)
-        cpus = options.pop("cpus-per-task")
-        self.update_parameters(
-            job_name=submission.name,
-            time=launcher.timeout_min,
-            signal_delay_s=min(120, launcher.timeout_min * 10),
-            cpus_per_task=cpus,
-            # After `export = "NONE"`, srun would otherwise drop what the setup lines have set.
-            srun_args=[f"--cpus-per-task={cpus}", "--export=ALL"],
-            array_parallelism=parallel,
-            dependency="afterany:" + ":".join(after) if after else None,
-            wckey=options.pop("wckey", None),
-            stderr_to_stdout=True,
-            setup=_setup_lines(submission),
-            additional_parameters=options,
-        )
-        if len(submission.jobs) > 1:
-            self.parameters["map_count"] = len(submission.jobs)
-        self._command = f"{job.command(submission)} {_INDEX}"
-
-    @classmethod
-    def affinity(cls) -> int:
-        return 2  # So that a dry run can show the script on a machine without SLURM.
-
-    def text(self) -> str:
-        return self._make_submission_file_text(self._command, "")
-
-    def send(self) -> str:
-        """Submit it. Returns the id of the job or array."""
-        return self._submit_command(self._command).job_id
+    launcher, options = submission.launcher, sbatch.options(submission.launcher)
+    # After `export = "NONE"`, srun would otherwise drop what the setup lines have set.
+    srun_args = ["--export=ALL"]
+    if cpus := options.get("cpus-per-task"):  # Some versions of srun do not inherit it.
+        srun_args.append(f"--cpus-per-task={cpus}")
+    executor = _Executor(submission.folder)
+    executor.parameters = {
+        **dict.fromkeys(("time", "nodes", "wckey")),  # submitit has defaults for these.
+        "job_name": submission.name,
+        "signal_delay_s": min(120, launcher.timeout_min * 10),
+        "srun_args": srun_args,
+        "map_count": len(submission.jobs) if len(submission.jobs) > 1 else None,
+        "array_parallelism": parallel,
+        "dependency": "afterany:" + ":".join(after) if after else None,
+        "stderr_to_stdout": True,
+        "setup": _setup_lines(submission),
+        "additional_parameters": options,
+    }
+    # No public method gives the script, hence the upper bound on submitit in pyproject.toml.
+    return executor._make_submission_file_text(f"{job.command(submission)} {_INDEX}", "")

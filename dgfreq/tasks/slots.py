@@ -1,14 +1,22 @@
 """Sharing a machine's GPUs and cores between tasks."""
 
 import os
+from typing import NamedTuple
 
 import psutil
 
 from dgfreq.files import usable_cores
 from dgfreq.tasks import sbatch
-from dgfreq.tasks.child import Slot, in_child
+from dgfreq.tasks.child import in_child
 from dgfreq.tasks.config import Launcher
 from dgfreq.tasks.work import Work
+
+
+class Slot(NamedTuple):
+    """A place for one task at a time: its CUDA_VISIBLE_DEVICES, if any, and its threads."""
+
+    gpu: str | None
+    threads: int
 
 
 def _count_gpus() -> int:
@@ -32,6 +40,8 @@ def visible_gpus(device: str, in_job: bool) -> list[str]:
     if in_job:
         return [gpu for gpu in listed if gpu != "NoDevFiles"]
     count = in_child(_count_gpus)
+    if count and listed and all(gpu.startswith("MIG-") for gpu in listed):
+        count = len(listed)  # A process sees only the first slice, but each task gets its own.
     gpus = listed[:count] or [str(number) for number in range(count)]
     return [gpus[int(device[5:])]] if device.startswith("cuda:") else gpus
 
@@ -40,7 +50,9 @@ def make_slots(work: Work, launcher: Launcher, gpus: list[str], tasks: int) -> l
     """Slots for `tasks` tasks in all. GPUs take turns, so that few tasks spread over them."""
     cores = usable_cores()
     if launcher.command_launcher == "slurm":
-        cores = min(cores, int(sbatch.options(launcher)["cpus-per-task"]))
+        options = sbatch.options(launcher)
+        per_gpu = int(options.get("cpus-per-gpu", 0)) * len(gpus)
+        cores = min(cores, int(options.get("cpus-per-task", per_gpu or cores)))
         count = max(1, len(gpus)) * launcher.runs_per_gpu
     elif launcher.command_launcher != "local":
         count = 1  # Another launcher has shared out the machine.

@@ -1,19 +1,16 @@
 """Submitting tasks as job arrays."""
 
 import contextlib
-import io
 import math
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from submitit.core.utils import FailedJobError, FailedSubmissionError
-
 from dgfreq.errors import UserError
 from dgfreq.tasks import admission, queue, sbatch
 from dgfreq.tasks.config import Launcher
-from dgfreq.tasks.script import BatchScript
+from dgfreq.tasks.script import batch_text
 from dgfreq.tasks.state import Survey
 from dgfreq.tasks.work import Submission, Work, new_submission
 
@@ -42,33 +39,33 @@ def _jobs(tasks: Sequence[str], launcher: Launcher) -> list[list[str]]:
 
 def batch_script(root: Path, tasks: Sequence[str], launcher: Launcher) -> str:
     submission = new_submission(root, _jobs(tasks, launcher), sbatch.with_clusters(launcher))
-    return BatchScript(submission, launcher.max_parallel or DEFAULT_PARALLEL).text()
+    return batch_text(submission, launcher.max_parallel or DEFAULT_PARALLEL)
 
 
 def _submit_array(work: Work, submission: Submission, parallel: int, after: Sequence[str]) -> None:
     # Saved first, so that the array is found by its name even if this process is killed.
     submission.save_with(work)
+    script = submission.folder / "job.sh"
+    script.write_text(batch_text(submission, parallel, after), "utf-8")
     try:
-        with (
-            queue.clean_environment(keep=sbatch.inherited(submission.launcher)),
-            contextlib.redirect_stderr(io.StringIO()),  # submitit prints the error that it raises.
-        ):
-            submission.job_id = BatchScript(submission, parallel, after).send()
-    except (FailedJobError, FailedSubmissionError) as error:
-        submission.job_id = _id_despite(" ".join(str(error).split()), submission)
+        answer = queue.call("sbatch", str(script), keep=sbatch.inherited(submission.launcher))
+        if not (found := re.search(r"job (\d+)", answer)):
+            raise queue.SlurmError(f"sbatch named no job: {answer!r}")
+        submission.job_id = found[1]
+    except queue.SlurmError as error:
+        submission.job_id = _id_despite(error, submission)
     submission.save()
 
 
-def _id_despite(error: str, submission: Submission) -> str:
+def _id_despite(error: queue.SlurmError, submission: Submission) -> str:
     """The array's id, if SLURM has taken it although `sbatch` failed."""
     with contextlib.suppress(queue.SlurmError):
         for job in queue.jobs_of([submission], ended_too=True).values():
             return job.array_id
-    failure = queue.SlurmError(error)
-    if queue.is_unanswered(failure):
+    if queue.is_unanswered(error):
         raise queue.SlurmError(f"{error}. If it takes them later, `status` and `cancel` find them.")
     submission.remove()
-    raise failure
+    raise error
 
 
 def submit(work: Work, tasks: Sequence[str], state: Survey, launcher: Launcher) -> None:

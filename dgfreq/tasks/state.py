@@ -48,13 +48,13 @@ class Survey:
         return self.jobs.get((submission.name, index))
 
     def log_of(self, task: str) -> Path:
-        """The task's own log or, if it never started or its job is at fault, its job's."""
-        own = RunFolder(self.root / task).log
+        """The task's log or, if it never started or its job is at fault, its job's."""
+        log = RunFolder(self.root / task).log
         if task not in self.claims or not self.claims[task][0].is_slurm:
-            return own
+            return log
         submission, index = self.claims[task]
         job_failed = task in self.failures and self.failures[task].kind == "job"
-        return own if own.exists() and not job_failed else submission.job_log(index)
+        return log if log.exists() and not job_failed else submission.job_log(index)
 
 
 def survey(root: Path, tasks: Iterable[str]) -> Survey:

@@ -84,8 +84,8 @@ class Submission(msgspec.Struct):
         self.save()
         payloads = {task: work.payloads[task] for job in self.jobs for task in job}
         kinds = {task: work.kinds[task] for task in payloads if task in work.kinds}
-        own = msgspec.structs.replace(work, payloads=payloads, kinds=kinds)
-        write_json(self.folder / "work.json", own)
+        part = msgspec.structs.replace(work, payloads=payloads, kinds=kinds)
+        write_json(self.folder / "work.json", part)
 
 
 def state_folder(root: Path) -> Path:

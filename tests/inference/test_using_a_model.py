@@ -1,6 +1,7 @@
 """`evaluate`, `export`, `cache`, and the callbacks."""
 
 import json
+import resource
 import shutil
 import sys
 
@@ -37,6 +38,16 @@ def trained(unpack, tmp_path_factory):
 def evaluate(call, run, folder, *flags):
     flags = "--data_dir", folder, "--format", "json", "--precision", "fp32", *flags
     return json.loads(call("evaluate", run, *flags))
+
+
+def test_export_without_room_gives_a_message_and_leaves_nothing(call, trained, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        message = call("export", trained / "run", "--output_dir", tmp_path / "out", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "too large" in message and not (tmp_path / "out").exists()
 
 
 def test_evaluate_gives_the_recorded_accuracy_and_matches_classes_by_name(call, trained, tmp_path):

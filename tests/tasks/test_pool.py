@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from dgfreq.files import is_locked, lock_on
 from dgfreq.spec import Site
 from dgfreq.tasks import local
 from dgfreq.tasks.config import Launcher
-from dgfreq.tasks.slots import make_slots
+from dgfreq.tasks.slots import make_slots, visible_gpus
 from dgfreq.tasks.work import Work
 from dgfreq.training import hardware
 
@@ -71,6 +72,56 @@ def test_the_users_cap_on_threads_holds(monkeypatch, value, threads):
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     (slot,) = make_slots(Work("", {}, Site()), Launcher(max_parallel=1), [], tasks=9)
     assert slot.threads == threads
+
+
+def test_each_listed_mig_slice_is_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for listed, used in (("MIG-a,MIG-b", ["MIG-a", "MIG-b"]), ("0,9", ["0"])):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+        assert visible_gpus("auto", in_job=False) == used
+
+
+TASKS = """
+import os
+from pathlib import Path
+import torch
+from dgfreq.errors import Restart
+from dgfreq.signals import StopFlag
+from dgfreq.spec import Site
+from dgfreq.tasks.pool import run_pool
+from dgfreq.tasks.slots import Slot
+from dgfreq.tasks.work import Work
+
+def run_task(payload, site, folder, stop):
+    with open("starts", "a") as file:
+        print(folder.name, os.getpid(), file=file)
+    if payload == "compile":
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    if payload == "restart" and not (folder / "tried").exists():
+        (folder / "tried").touch()
+        raise Restart
+
+for plugins in ((), ("json",)):
+    payloads = dict(a1="compile", b1="plain", a2="plain", a3="restart", b2="plain")
+    kinds = {task: task[0] for task in payloads}
+    work = Work("__main__", payloads, Site(plugins=plugins), imports=["torch._dynamo"], kinds=kinds)
+    (root := Path(f"root{len(plugins)}")).mkdir()
+    ended = run_pool(work, list(payloads), root, [Slot(None, 1)], 0, StopFlag(), lambda: False)
+    assert sorted(filter(None, ended)) == sorted(payloads)
+    assert not list(root.glob("*/failure.json"))
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_stays_only_to_save_compiling_and_never_with_a_plugin(tmp_path):
+    subprocess.run([sys.executable, "-c", TASKS], cwd=tmp_path, check=True)
+    by_process = {}
+    for line in (tmp_path / "starts").read_text().splitlines():
+        task, process = line.split()
+        by_process.setdefault(process, []).append(task)
+    without_plugin, with_plugin = ["a1 a2 a3", "a3", "b1", "b2"], "a1 b1 a2 a3 a3 b2".split()
+    assert list(map(" ".join, by_process.values())) == without_plugin + with_plugin
 
 
 def test_a_log_hears_from_long_tasks(call, tmp_path, gate, monkeypatch):
