@@ -13,14 +13,16 @@ from tqdm import tqdm
 
 from dgfreq.errors import Diverged, Interrupted, UserError
 from dgfreq.files import write_bytes, write_json
+from dgfreq.metrics import Predictions
 from dgfreq.runs.folder import Progress, RunFolder, RunInfo
 from dgfreq.runs.migrate import upgrade_resume
+from dgfreq.runs.predictions import CHECKPOINTS, write_predictions
 from dgfreq.spec import Site
 from dgfreq.training import checkpoints
 from dgfreq.training.callbacks import Callbacks
 from dgfreq.training.description import description
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.scores import probe_gradients
+from dgfreq.training.scores import evaluate, probe_gradients, selection_score, to_store
 from dgfreq.training.weight_averaging import averaging_for
 
 # Reading the logged values makes the host wait for the device, so it is done this rarely.
@@ -182,19 +184,21 @@ class Trainer:
             self._save()  # The last evaluation takes long.
         try:
             with self.averaging.reported_model():
-                experiment.reseed(step, stream=1)
                 probes = experiment.spec.gradient_probe
                 spectra = probe_gradients(experiment, self.stop) if probes else []
-                experiment.reseed(step, stream=2)
-                scores, is_recorded, last = self.averaging.evaluate(step, last, self.stop)
+                evaluation, is_recorded, last = self.averaging.evaluate(
+                    step, last, self.stop
+                )
         except Interrupted:
             if not saved:
                 self._save()
             raise
         self._tick()
-        epoch = self.schedule.epoch(step)
+        scores, epoch = evaluation.scores, self.schedule.epoch(step)
         means = {name: total / count for name, (total, count) in state.logged.items()}
-        shown = (f"{k} {v:.4f}" for k, v in (means | scores).items() if isinstance(v, float))
+        select_by = experiment.hparams.get("select_by", "accuracy")
+        brief = {k: v for k, v in scores.items() if k.endswith(("acc", "loss", "mce", select_by))}
+        shown = (f"{k} {v:.4f}" for k, v in (means | brief).items() if isinstance(v, float))
         self.log.info("step %d  epoch %.2f  %s", step, epoch, "  ".join(shown))
         self.callbacks.after_evaluation(step, scores)
         if is_recorded:
@@ -211,9 +215,9 @@ class Trainer:
         state.evaluated, state.finished = state.step, last
         state.logged, state.update_seconds = {}, 0.0
         self._save()
-        self._publish()
+        self._publish(evaluation.predictions)
 
-    def _publish(self) -> None:
+    def _publish(self, predictions: dict[int, Predictions] | None = None) -> None:
         """Write what follows from the evaluation that has just ended. Safe to repeat."""
         state, spec, step = self.state, self.experiment.spec, self.state.step - 1
         names = ["last"] if state.finished else []
@@ -225,6 +229,11 @@ class Trainer:
             with self.averaging.reported_model():
                 contents = checkpoints.model_contents(self.experiment, step)
                 checkpoints.save([self.folder.checkpoint(name) for name in names], contents)
+        for name in set(names).intersection(CHECKPOINTS):
+            if predictions is None:  # The run has resumed.
+                with self.averaging.reported_model():
+                    predictions = evaluate(self.experiment, self.stop, last=False).predictions
+            write_predictions(self.folder.path, name, to_store(self.experiment, predictions, step))
         if state.spectra:
             write_json(self.folder.gradient_spectra, state.spectra)
         if state.records:
@@ -234,7 +243,7 @@ class Trainer:
     def _last_is_selected(self) -> bool:
         if self.description.single_source:
             return True
-        scores = [record["val_acc"] for record in self.state.records]
+        scores = [selection_score(self.experiment, record) for record in self.state.records]
         return self.experiment.settings.protocol.best_evaluation(scores) == len(scores) - 1
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,18 @@ from torch import Tensor
 from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
 from dgfreq.datasets.corruptions import CORRUPTIONS, SEVERITIES
-from dgfreq.errors import Interrupted
+from dgfreq.errors import Interrupted, UserError
 from dgfreq.fourier import low_pass, to_range
-from dgfreq.metrics import BalancedAccuracy, Metric, Predictions, all_metrics, record_key
+from dgfreq.metrics import (
+    BalancedAccuracy,
+    Metric,
+    Predictions,
+    all_metrics,
+    metric_named,
+    record_key,
+)
 from dgfreq.networks.network import BatchNorm
+from dgfreq.runs.predictions import Names, StoredPredictions
 from dgfreq.training.evaluation import batches, logits_on, predict
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.isolation import isolated
@@ -26,7 +34,7 @@ _NORM_BATCHES = 500
 
 
 class Evaluation(NamedTuple):
-    """The scores under their keys in a record, and the predictions on `Splits.held_out`, by env."""
+    """The scores under their keys in a record, and the validation and test predictions by env."""
 
     scores: dict[str, Any]
     predictions: dict[int, Predictions]
@@ -130,7 +138,39 @@ def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True
         scores |= _band_scores(experiment, radii, stop)
     if last and data.corruptions:
         scores |= corruption_scores(model, data, stop)
-    return Evaluation(scores, held_out)
+    kept = {*splits.selecting, *splits.targets}
+    return Evaluation(scores, {env: part for env, part in held_out.items() if env in kept})
+
+
+def selection_score(experiment: Experiment, scores: Mapping[str, Any]) -> float:
+    """The validation score by which the run selects, with a sign that makes higher better."""
+    metric = metric_named(experiment.hparams.get("select_by", "accuracy"))
+    if (key := record_key("val", metric.NAME)) not in scores:
+        raise UserError(
+            f"{metric.TITLE} is not defined on the validation images, so it cannot select. They "
+            "may all be of one class. Choose another --select_by."
+        )
+    return scores[key] if metric.HIGHER_IS_BETTER else -scores[key]
+
+
+def to_store(
+    experiment: Experiment, predictions: Mapping[int, Predictions], step: int
+) -> StoredPredictions:
+    """An evaluation's predictions in the data's order, with the names of what they are about."""
+    data, splits = experiment.data, experiment.splits
+    by_env = [splits.held_out(env) for env in predictions]
+    order = np.argsort(rows := np.concatenate(by_env))
+    rows, envs = rows[order], np.repeat(list(predictions), list(map(len, by_env)))[order]
+    images = np.arange(len(data.labels)) if data.names is None else data.names
+    columns = {"image": images, "subject": data.subjects, "group": data.groups}
+    names = Names(
+        list(map(str, data.classes)),
+        experiment.settings.dataset.domain_names(),
+        {name: list(map(str, texts[rows])) for name, texts in columns.items() if texts is not None},
+    )
+    joined = Predictions.joined(list(predictions.values()))[order]
+    is_test = np.isin(envs, splits.targets)
+    return StoredPredictions(step, names, data.domain_numbers[rows], envs, is_test, joined)
 
 
 def measure(experiment: Experiment, stop: Any, last: bool, targets: bool = True) -> dict[str, Any]:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dgfreq.metrics import metric_named
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.scores import measure, refit_batch_norm
+from dgfreq.training.scores import Evaluation, evaluate, refit_batch_norm, selection_score
 from dgfreq.training.swad import Swad, running_mean
 
 
-class Evaluation(NamedTuple):
-    """An evaluation's scores, whether they make a record, and whether the run ends with it."""
+class Outcome(NamedTuple):
+    """An evaluation, whether it makes a record, and whether the run ends with it."""
 
-    scores: dict[str, Any]
+    evaluation: Evaluation
     is_recorded: bool
     is_last: bool
 
@@ -33,8 +34,8 @@ class NoAveraging:
         self.experiment = experiment
 
     def _not_frozen(self, tensors: list[Tensor]) -> list[Tensor]:
-        frozen = {own.data_ptr() for own in self.experiment.algorithm.frozen_weights().values()}
-        return [own for own in tensors if own.data_ptr() not in frozen and own.is_floating_point()]
+        frozen = {t.data_ptr() for t in self.experiment.algorithm.frozen_weights().values()}
+        return [t for t in tensors if t.data_ptr() not in frozen and t.is_floating_point()]
 
     def after_step(self, step: int) -> None:
         """Called after the update `step`, which counts from 0."""
@@ -44,8 +45,8 @@ class NoAveraging:
         """A block in which the algorithm has the weights that are scored and saved."""
         yield
 
-    def evaluate(self, step: int, last: bool, stop: Any) -> Evaluation:
-        return Evaluation(measure(self.experiment, stop, last), True, last)
+    def evaluate(self, step: int, last: bool, stop: Any) -> Outcome:
+        return Outcome(evaluate(self.experiment, stop, last), True, last)
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -67,15 +68,24 @@ class SwadAveraging(NoAveraging):
     def after_step(self, step: int) -> None:
         self.swad.after_step()
 
-    def evaluate(self, step: int, last: bool, stop: Any) -> Evaluation:
-        scores = measure(self.experiment, stop, last=False, targets=False)
-        self.swad.close_segment(scores["val_loss"], step)
+    def _loss(self, scores: Mapping[str, Any]) -> float:
+        """Cross-entropy, as published, unless the run selects by another metric than accuracy."""
+        metric = metric_named(self.experiment.hparams.get("select_by", "accuracy"))
+        if metric.NAME == "accuracy":
+            return scores["val_loss"]
+        score = selection_score(self.experiment, scores)
+        return 1 - score if metric.HIGHER_IS_BETTER else -score
+
+    def evaluate(self, step: int, last: bool, stop: Any) -> Outcome:
+        evaluation = evaluate(self.experiment, stop, last=False, targets=False)
+        self.swad.close_segment(self._loss(evaluation.scores), step)
         if not (last or self.swad.state.overfitted):
-            return Evaluation(scores, False, False)
+            return Outcome(evaluation, False, False)
         window = self.swad.install()
         refit_batch_norm(self.experiment, stop)
-        scores = measure(self.experiment, stop, last=True)
-        return Evaluation(scores | {"swad_window": window}, True, True)
+        evaluation = evaluate(self.experiment, stop, last=True)
+        evaluation.scores["swad_window"] = window
+        return Outcome(evaluation, True, True)
 
     def state_dict(self) -> dict[str, Any]:
         return self.swad.state_dict()
@@ -105,15 +115,15 @@ class MovingAverage(NoAveraging):
 
     @contextlib.contextmanager
     def reported_model(self) -> Iterator[None]:
-        weights = [own.data for own in self._weights()] if self.mean else []
-        latest = [own.clone() for own in weights]
+        weights = [weight.data for weight in self._weights()] if self.mean else []
+        latest = [weight.clone() for weight in weights]
         try:
-            for own, mean in zip(weights, self.mean, strict=True):
-                own.copy_(mean)
+            for weight, mean in zip(weights, self.mean, strict=True):
+                weight.copy_(mean)
             yield
         finally:
-            for own, before in zip(weights, latest, strict=True):
-                own.copy_(before)
+            for weight, before in zip(weights, latest, strict=True):
+                weight.copy_(before)
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self.mean}
