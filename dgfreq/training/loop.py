@@ -165,11 +165,6 @@ class Trainer:
             )
         self.state = TrainerState(**contents["trainer"])
         self.algorithm.load_training_state(contents["algorithm"])
-        saved = contents["algorithm"].get("other_optimizers", {})
-        if missing := sorted(saved.keys() - self.algorithm.other_optimizers().keys()):
-            raise UserError(
-                f"The run cannot resume unless `build` makes the optimiser {missing[0]}."
-            )
         self.averaging.load_state_dict(contents["averaging"])
         self.log.info("Resuming after %d of %d steps.", self.state.step, self.schedule.steps)
         if self.state.evaluated == self.state.step:
@@ -186,9 +181,7 @@ class Trainer:
             with self.averaging.reported_model():
                 probes = experiment.spec.gradient_probe
                 spectra = probe_gradients(experiment, self.stop) if probes else []
-                evaluation, is_recorded, last = self.averaging.evaluate(
-                    step, last, self.stop
-                )
+                evaluation, is_recorded, last = self.averaging.evaluate(step, last, self.stop)
         except Interrupted:
             if not saved:
                 self._save()
