@@ -1,6 +1,6 @@
 """Opening a run, an exported folder or a timm name as one kind of model."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,10 +45,11 @@ class TimmClassifier(nn.Module):
                 [*info.label_name_to_description(name).split(", "), name]
                 for name in info.label_names()
             ]
-            firsts = [own[0] for own in self.synonyms]  # ImageNet has two classes called "crane".
+            # ImageNet has two classes called "crane", which their WordNet ids tell apart.
+            uses = Counter(first for first, *_ in self.synonyms)
             self.classes = [
-                own[0] if firsts.count(own[0]) == 1 else f"{own[0]} {own[-1]}"
-                for own in self.synonyms
+                first if uses[first] == 1 else f"{first} {wordnet_id}"
+                for first, *_, wordnet_id in self.synonyms
             ]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -91,9 +92,15 @@ def _open_timm(name: str, image_size: int | None) -> TimmClassifier:
 def open_model(source: str, checkpoint: str = "selected", image_size: int | None = None) -> Any:
     """A model with `input_shape` and `classes`. Only a timm name takes an `image_size`."""
     path = Path(source).expanduser()
-    if (path / "config.json").exists():
-        return open_exported(path)
-    return checkpoints.load(path, checkpoint) if path.exists() else _open_timm(source, image_size)
+    # A run's folder may hold an export too, of any of its checkpoints.
+    is_export = (path / "config.json").exists() and not (path / "results.jsonl").exists()
+    if path.is_dir() and not is_export:
+        return checkpoints.load(path, checkpoint)
+    if checkpoint != "selected":
+        raise UserError(f"--checkpoint chooses within a run's folder, and {source} is not one.")
+    if is_export or path.name == "model.safetensors":
+        return open_exported(path if is_export else path.parent)
+    return checkpoints.load(path) if path.exists() else _open_timm(source, image_size)
 
 
 def class_names(model: Any, source: str, given: Sequence[str] | None = None) -> list[str]:
@@ -124,5 +131,5 @@ def labels_by_key(model: Any, classes: Sequence[str]) -> dict[str, int]:
     for label, names in enumerate(getattr(model, "synonyms", ())):
         for name in names:
             labels[key_of(name)].add(label)
-    synonyms = {key: min(own) for key, own in labels.items() if len(own) == 1}
+    synonyms = {key: min(found) for key, found in labels.items() if len(found) == 1}
     return synonyms | {key_of(name): label for label, name in enumerate(classes)}
