@@ -226,6 +226,17 @@ class Dataset:
         """After `load`: a mask of the rows that are only for testing, if there are any."""
         return None
 
+    def count_differences(self, sizes: Sequence[int], classes: int) -> list[str]:
+        """How a copy with these numbers of images and classes differs from the published one."""
+        differences = [
+            f"{domain.folder or domain.name} holds {size} images, and should have {domain.size}"
+            for domain, size in zip(self.DOMAINS, sizes, strict=False)
+            if domain.size not in (None, size)
+        ]
+        if self.NUM_CLASSES not in (None, classes):
+            differences.append(f"it has {classes} classes, and should have {self.NUM_CLASSES}")
+        return differences
+
     def tolerate(self, differences: Sequence[str]) -> bool:
         """Whether this copy differs from the published one. Only `allow_partial` permits that."""
         if differences and not self.allow_partial:

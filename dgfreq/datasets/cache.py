@@ -200,10 +200,9 @@ def _accept_truncated(dataset: Dataset, data: Data, paths: Sequence[str]) -> Non
 
 
 def load_files(
-    dataset: Dataset, domains: Sequence[Sequence[tuple[str, int]]], classes: Sequence[str]
+    dataset: Dataset, paths: list[str], labels: np.ndarray, sizes: list[int], classes: Sequence[str]
 ) -> Data:
-    """Load each domain's (path, label) pairs. Every file is decoded, and so checked, once."""
-    paths = [path for domain in domains for path, _ in domain]
+    """Load the images of domains of these `sizes`. Every file is decoded, and so checked, once."""
     side = stored_side(dataset.hparams["image_size"])
     key = ("files", side, str(size_limit()), file_stamps(paths))
     index, flat = _entry(
@@ -218,11 +217,8 @@ def load_files(
     else:
         images = RaggedImages(flat, shapes)
     images.checksums = index["checksums"]
-    labels = np.array([label for domain in domains for _, label in domain], np.int64)
-    sizes, content = [len(domain) for domain in domains], str(index["content"])
-    data = Data(images, labels, sizes, classes, content, downscaled=int(index["downscaled"]))
-    start = len(os.path.commonpath([os.path.dirname(path) for path in paths]).rstrip("/")) + 1
-    data.names = np.array([path[start:] for path in paths], object)
+    content, downscaled = str(index["content"]), int(index["downscaled"])
+    data = Data(images, labels, sizes, classes, content, downscaled=downscaled)
     if truncated := [paths[row] for row in index["truncated"]]:
         _accept_truncated(dataset, data, truncated)
     return data

@@ -3,14 +3,11 @@
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
-from dgfreq.datasets import layout
-from dgfreq.datasets.base import Data, Domain, Source
+from dgfreq.datasets import layout, trees
+from dgfreq.datasets.base import Data, Dataset, Domain, Source
 from dgfreq.datasets.cache import cached, file_stamps
 from dgfreq.datasets.cifar_files import batch_names, read_batches
 from dgfreq.datasets.corruptions import CIFAR10C, CIFAR100C
-from dgfreq.datasets.folders import Contents, ImageFolderDomains
 from dgfreq.datasets.stores import ArrayImages
 from dgfreq.errors import DatasetError
 from dgfreq.registry import DATASETS
@@ -19,7 +16,7 @@ _OFFICIAL = "https://www.cs.toronto.edu/~kriz/"
 
 
 @DATASETS.register
-class CIFAR10(ImageFolderDomains):
+class CIFAR10(Dataset):
     """Read from the official archive, its unpacked batches, or `{train,test}/<class>/` folders."""
 
     DIRECTORY = "cifar10"
@@ -66,38 +63,33 @@ class CIFAR10(ImageFolderDomains):
             f"unpacked folder, or {self.DIRECTORY}/{{train,test}}/<class>/.{self.how_to_get()}"
         )
 
-    def class_names(self, contents: Contents) -> list[str]:
+    def _load_folders(self, root: Path) -> Data:
+        found = trees.domains_in(root)
+        table = trees.read_tree(root, [found["test"], found["train"]], self.title, self.notes)
         # The official labels are in this order, and CIFAR-C relies on it.
-        names = super().class_names(contents)
-        return sorted(names, key=lambda name: layout.natural_order(layout.key_of(name)))
-
-    def _faults(self) -> list[str]:
-        paths = (image.path.lower() for images in self._images for image in images)
-        if any(path.endswith((".jpg", ".jpeg")) for path in paths):
-            return ["its images are JPEG, which has removed high frequencies"]
-        return []
+        classes = table.classes()
+        self.notes += table.check(classes)
+        differences = self.count_differences(table.sizes(), len(classes))
+        if any(row.path.lower().endswith((".jpg", ".jpeg")) for row in table.rows):
+            differences.append("its images are JPEG, which has removed high frequencies")
+        partial, data = self.tolerate(differences), table.load(self, classes)
+        if not isinstance(data.images, ArrayImages) or data.images.array.shape[1:3] != (32, 32):
+            raise DatasetError(
+                f"The images in {root} are not all 32x32, or DGFREQ_CACHE has no room."
+            )
+        data.partial |= partial
+        return data
 
     def load_clean(self) -> Data:
         """The test set and then the training set."""
-        if not (files := self._batch_files(self.root())):
-            data = super().load()
-            if not isinstance(data.images, ArrayImages) or data.images.array.shape[1:3] != (32, 32):
-                raise DatasetError(
-                    f"The images in {self.root()} are not all 32x32, or DGFREQ_CACHE has no room."
-                )
-            return data
+        if not (files := self._batch_files(root := self.root())):
+            return self._load_folders(root)
         classes = self.LABELS or [str(label) for label in range(self.NUM_CLASSES)]
         data = cached(
             [f"CIFAR{self.NUM_CLASSES}", file_stamps(files)],
             lambda: Data.from_arrays(read_batches(files, self.NUM_CLASSES), classes),
         )
-        data.partial = self.tolerate(
-            [
-                f"its {domain.name} set holds {found} images, and should have {domain.size}"
-                for domain, found in zip(self.DOMAINS, data.domain_sizes, strict=True)
-                if found != domain.size
-            ]
-        )
+        data.partial = self.tolerate(self.count_differences(data.domain_sizes, len(classes)))
         return data
 
     def with_corruptions(self, data: Data) -> Data:
@@ -110,15 +102,6 @@ class CIFAR10(ImageFolderDomains):
 
     def load(self) -> Data:
         return self.with_corruptions(self.load_clean())
-
-    def official_validation(self) -> np.ndarray | None:
-        return None
-
-    def official_test(self) -> np.ndarray | None:
-        return None
-
-    def side_files(self) -> list[Path]:
-        return []
 
 
 @DATASETS.register

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from dgfreq.datasets import layout, split_lists
 from dgfreq.datasets.base import Domain, Source
-from dgfreq.datasets.folders import Contents, SortedDomains
+from dgfreq.datasets.folders import SortedDomains
+from dgfreq.datasets.table import Table
 from dgfreq.registry import DATASETS
 
 _ZIPS = "http://csr.bu.edu/ftp/visda/2019/multi-source/"
@@ -49,38 +50,27 @@ class DomainNet(SortedDomains):
     )
     TERMS = "For non-commercial research and education only. Cite Peng et al. (2019)."
 
-    def _duplicates(self, contents: Contents) -> set[str]:
+    def _duplicates(self, table: Table) -> set[str]:
         """The images in DomainBed's list of duplicates, or else those in no official list."""
-        paths = [
-            [image.path for own in domain.classes.values() for image in own.images]
-            for domain in contents
-        ]
-        if [len(own) for own in paths] == self.published_sizes():
+        if table.sizes() == [domain.size for domain in self.DOMAINS]:
             return set()
         for folder in split_lists.places(self.list_places()):
             if (folder / _DUPLICATES).is_file():
                 named = split_lists.read_list(folder / _DUPLICATES)
-                return {
-                    path for own in paths for path in own if split_lists.identity(path) in named
-                }
-        duplicates: set[str] = set()
-        for own, lists in zip(paths, self.lists(), strict=False):
-            listed = set().union(*map(split_lists.read_list, lists.values()))
-            duplicates.update(path for path in own if split_lists.identity(path) not in listed)
-        return duplicates
+                return {row.path for row in table.rows if split_lists.identity(row.path) in named}
+        listed = set().union(*map(split_lists.read_list, self.side_files()))
+        return {r.path for r in table.rows if listed and split_lists.identity(r.path) not in listed}
 
-    def read_domains(self, passed_over: list[str]) -> Contents:
-        contents = super().read_domains(passed_over)
-        if duplicates := self._duplicates(contents):
+    def read_table(self) -> Table:
+        table = super().read_table()
+        if duplicates := self._duplicates(table):
             self.notes.append(f"Left out {len(duplicates)} duplicates, as DomainBed does.")
-            for own in (own for domain in contents for own in domain.classes.values()):
-                own.images[:] = [image for image in own.images if image.path not in duplicates]
-        return contents
+            table.rows = [row for row in table.rows if row.path not in duplicates]
+        return table
 
-    def count_differences(self, contents: Contents, classes: Sequence[str]) -> list[str]:
-        differences = super().count_differences(contents, classes)
-        sizes = zip(self._images, self.DOMAINS, strict=True)
-        if any(len(images) > (domain.size or 0) for images, domain in sizes):
+    def count_differences(self, sizes: Sequence[int], classes: int) -> list[str]:
+        differences = super().count_differences(sizes, classes)
+        if any(size > (domain.size or 0) for size, domain in zip(sizes, self.DOMAINS, strict=True)):
             differences.append(
                 f"its archives hold duplicates. To leave them out, save {_DUPLICATES_URL} in "
                 f"{self.root()}"
@@ -89,5 +79,5 @@ class DomainNet(SortedDomains):
 
     def arrange(self) -> None:
         """Delete the duplicates, so that DomainBed finds the same images in the folder."""
-        for path in self._duplicates(super().read_domains([])):
+        for path in self._duplicates(super().read_table()):
             Path(path).unlink()

@@ -1,10 +1,9 @@
 """Fetching, unpacking and verifying a dataset."""
 
-import contextlib
 import hashlib
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from dgfreq.datasets.archives import unpack
@@ -26,69 +25,36 @@ def verify(dataset: Dataset) -> str:
     return "\n".join([*notes, *(f"caveat: {text}" for text in data.caveats.values()), summary])
 
 
-@contextlib.contextmanager
-def _staging(work: Path) -> Iterator[Path]:
-    """An empty folder out of sight."""
-    folder = work / "unpacked"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+def _install(
+    dataset: Dataset, files: Sequence[Path], md5s: Sequence[str | None], work: Path
+) -> str:
+    """Unpack and verify the files out of sight, and only then give their folder its name."""
+    shutil.rmtree(staging := work / "unpacked", ignore_errors=True)
+    staging.mkdir()
     try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _compare_checksum(file: Path, known: Sequence[str | None]) -> None:
-    if any(known):
-        with file.open("rb") as content:
-            if hashlib.file_digest(content, "md5").hexdigest() not in known:
-                print(
-                    "note: the archive's checksum is new; checking its contents.", file=sys.stderr
-                )
-
-
-def _install(dataset: Dataset, staging: Path) -> str:
-    """Verify what was unpacked, and only then give its folder the dataset's name."""
-    staged = type(dataset)(staging, allow_partial=dataset.allow_partial)
-    staged.arrange()
-    summary, root = verify(staged), staged.root()
-    # Beside the dataset, because DomainBed would take a folder inside it for a domain.
-    for path in staged.side_files():
-        (lists := dataset.data_dir / f"{dataset.DIRECTORY}_splits").mkdir(exist_ok=True)
-        if not (lists / path.name).exists():
-            path.rename(lists / path.name)
-    target = root.rename(dataset.data_dir / dataset.DIRECTORY)
-    return summary.replace(str(root), str(target))
-
-
-def _from_files(dataset: Dataset, files: Sequence[Path], work: Path) -> str:
-    with _staging(work) as staging:
-        try:
-            for number, file in enumerate(files):
-                unpack(file, staging, number)
-            _compare_checksum(files[0], [source.md5 for source in dataset.SOURCES])
-            return _install(dataset, staging)
-        except DatasetError as error:
-            names = ", ".join(map(str, files))
-            raise DatasetError(f"{dataset.name} was not installed from {names}: {error}") from None
-
-
-def _from_source(dataset: Dataset, source: Source, work: Path) -> str:
-    files = fetch(source, work)
-    with _staging(work) as staging:
         for number, file in enumerate(files):
             try:
                 unpack(file, staging, number)
             except DatasetError:
-                file.unlink()  # The next try fetches it anew.
+                if file.parent.parent == work:  # We fetched it, and the next try does so anew.
+                    file.unlink()
                 raise
-        _compare_checksum(files[0], [source.md5])
-        try:
-            return _install(dataset, staging)
-        except DatasetError as error:
-            raise DatasetError(
-                f"{error}\n  The download is kept for the next try. To drop it, delete {work}."
-            ) from None
+        with files[0].open("rb") as content:
+            if any(md5s) and hashlib.file_digest(content, "md5").hexdigest() not in md5s:
+                print(
+                    "note: the archive's checksum is new; checking its contents.", file=sys.stderr
+                )
+        staged = type(dataset)(staging, allow_partial=dataset.allow_partial)
+        staged.arrange()
+        summary, root = verify(staged), staged.root()
+        # Beside the dataset, because DomainBed would take a folder inside it for a domain.
+        for path in staged.side_files():
+            (lists := dataset.data_dir / f"{dataset.DIRECTORY}_splits").mkdir(exist_ok=True)
+            if not (lists / path.name).exists():
+                path.rename(lists / path.name)
+        return summary.replace(str(root), str(root.rename(dataset.data_dir / dataset.DIRECTORY)))
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def download(dataset: Dataset, data_dir: Path, files: Sequence[Path], urls: Sequence[str]) -> str:
@@ -105,11 +71,17 @@ def download(dataset: Dataset, data_dir: Path, files: Sequence[Path], urls: Sequ
             return f"Already in {data_dir}. {verify(dataset)}"
         print(f"Terms of {dataset.name}: {dataset.TERMS}", file=sys.stderr)
         if files:
-            return _from_files(dataset, files, work)
+            try:
+                return _install(dataset, files, [source.md5 for source in dataset.SOURCES], work)
+            except DatasetError as error:
+                names = ", ".join(map(str, files))
+                raise DatasetError(
+                    f"{dataset.name} was not installed from {names}: {error}"
+                ) from None
         failures = []
         for source in sources:
             try:
-                summary = _from_source(dataset, source, work)
+                summary = _install(dataset, fetch(source, work), [source.md5], work)
             except DatasetError as error:
                 failures.append(f"{source.url}: {error}")
                 continue
@@ -118,7 +90,8 @@ def download(dataset: Dataset, data_dir: Path, files: Sequence[Path], urls: Sequ
             return summary
     raise DatasetError(
         f"No source gave {dataset.name}:{listing(failures)}\nRun this again to resume, or fetch "
-        "the files with a browser and pass each as --archive FILE."
+        "the files with a browser and pass each as --archive FILE. "
+        f"Any download is kept for the next try. To drop it, delete {work}."
     )
 
 

@@ -1,8 +1,6 @@
 """Datasets stored as `<domain>/<class>/<image>`."""
 
-import itertools
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,13 +8,10 @@ import numpy as np
 
 from dgfreq.datasets import layout, split_lists, trees
 from dgfreq.datasets.base import Data, Dataset
-from dgfreq.datasets.cache import file_stamps, load_files
-from dgfreq.datasets.layout import TEST, TRAIN, VALIDATION, ImageFile, bare, key_of
-from dgfreq.datasets.progress import progress
-from dgfreq.datasets.trees import DomainFolder, DomainImages
+from dgfreq.datasets.layout import TEST, TRAIN, VALIDATION, bare, key_of
+from dgfreq.datasets.table import Table
+from dgfreq.datasets.trees import DomainFolder
 from dgfreq.errors import DatasetError, counted, listing
-
-Contents = Sequence[DomainImages]
 
 
 class ImageFolderDomains(Dataset):
@@ -32,10 +27,9 @@ class ImageFolderDomains(Dataset):
     ALIASES: ClassVar[tuple[str, ...]] = ()
     LISTED_SPLITS: ClassVar[tuple[str, ...]] = (TRAIN, VALIDATION)
 
-    # After `load`: each domain's images, in the order of their rows.
-    _images: Sequence[Sequence[ImageFile]] = ()
-    # The state of the lists when they were last read, and the split of each row.
-    _assigned: tuple[str, np.ndarray] | None = None
+    # What `load` read, and the split of each of its rows once that has been asked for.
+    table = Table(Path())
+    _splits: np.ndarray | None = None
 
     def spellings(self) -> list[set[str]]:
         """The `bare` names that each domain's folder and lists may have."""
@@ -84,114 +78,63 @@ class ImageFolderDomains(Dataset):
         ]
         return folders
 
-    def read_domains(self, passed_over: list[str]) -> Contents:
-        """Each domain's images by class. Other files are added to `passed_over`."""
-        folders, contents = self.domain_folders(), []
-        with progress(f"Listing {self.title}", len(folders), "domains") as report:
-            for folder in folders:
-                contents.append(trees.read_domain(folder, passed_over, self.notes))
-                report(len(contents))
-        return contents
+    def read_table(self) -> Table:
+        return trees.read_tree(self.root(), self.domain_folders(), self.title, self.notes)
 
-    def class_names(self, contents: Contents) -> list[str]:
+    def class_names(self, table: Table) -> list[str]:
         """The one class map of all domains."""
-        found = [(key, own) for domain in contents for key, own in domain.classes.items()]
+        presence = Counter(key_of(path.name) for path in table.class_folders)
+        rarest, strays = min(presence.values(), default=0), set()
         if self.CLASSES:
-            known = set(map(key_of, self.CLASSES))
-            self._refuse_strays([own.place for key, own in found if key not in known])
-            return list(self.CLASSES)
-        presence = Counter(key for key, _ in found)
-        rarest = min(presence.values(), default=0)
-        if self.NUM_CLASSES and len(presence) > self.NUM_CLASSES and rarest < len(contents):
-            self._refuse_strays([own.place for key, own in found if presence[key] == rarest])
-        spellings = Counter(own.name for _, own in found)
-        # The commonest spelling, sorted as DomainBed sorts, so that labels and splits match its.
-        return sorted({key_of(name): name for name, _ in spellings.most_common()[::-1]}.values())
-
-    def _refuse_strays(self, strays: Sequence[Path | str]) -> None:
-        if strays:
+            strays = presence.keys() - map(key_of, self.CLASSES)
+        elif len(presence) > (self.NUM_CLASSES or len(presence)) and rarest < len(table.domains):
+            strays = {key for key, count in presence.items() if count == rarest}
+        if folders := [path for path in table.class_folders if key_of(path.name) in strays]:
             raise DatasetError(
                 f"{self.name} has {self.NUM_CLASSES} classes. Move out the folders that are not "
-                f"among them:{listing(strays)}"
+                f"among them:{listing(folders)}"
             )
+        # Sorted as DomainBed sorts, so that labels and splits match its.
+        return list(self.CLASSES) or sorted(table.spellings().values())
 
-    def _refuse_other_level(self, contents: Contents) -> None:
+    def _refuse_other_level(self, table: Table) -> None:
         """Refuse folders that stand where the classes should, and are something else."""
-        found = [own for domain in contents for own in domain.classes.values() if own.images]
-        if not found or len({key_of(own.name) for own in found}) == self.NUM_CLASSES:
+        classes, rows = table.classes(), table.rows
+        if not (rows and table.class_folders) or len(classes) == self.NUM_CLASSES:
             return
-        if all(layout.split_named(own.name) for own in found):
+        if all(map(layout.split_named, classes)):
             raise DatasetError(
-                f"{found[0].place} is a split, and holds no class folders. Sort its images into "
-                "<class>/<image>."
+                f"{table.class_folders[0]} is a split, and holds no class folders. Sort its images "
+                "into <class>/<image>."
             )
-        images = (image for own in found for image in own.images)
-        if all(len(image.name) > 1 and not layout.split_named(image.name[0]) for image in images):
+        if all(len(row.name) > 1 and not layout.split_named(row.name[0]) for row in rows):
             raise DatasetError(
-                f"The images lie deeper than <domain>/<class>/<image>, as {found[0].images[0].path}"
-                " does. Give the folder that holds the domains as --data_dir, and call split "
-                "folders train, val and test."
+                f"The images lie deeper than <domain>/<class>/<image>, as {rows[0].path} does. "
+                "Give the folder that holds the domains as --data_dir, and call split folders "
+                "train, val and test."
             )
 
     def load(self) -> Data:
-        passed_over: list[str] = []
-        contents = self.read_domains(passed_over)
-        self._refuse_other_level(contents)
-        classes = self.class_names(contents)
-        domains, self._images, self._assigned = [], [], None
-        for content in contents:
-            own = {key: found.images for key, found in content.classes.items()}
-            by_class = [own.get(key_of(name), []) for name in classes]
-            if not any(by_class):
-                raise DatasetError(
-                    f"{content.place} holds no images. Expected <class>/<image> in it. "
-                    + (trees.passed_over_note(passed_over) if passed_over else "")
-                )
-            if gaps := [name for name, images in zip(classes, by_class, strict=True) if not images]:
-                self.notes.append(f"{content.place} has no images of the class {', '.join(gaps)}.")
-            domains.append([(i.path, y) for y, images in enumerate(by_class) for i in images])
-            self._images.append([image for images in by_class for image in images])
-        if len(classes) < 2:
-            raise DatasetError(f"{self.root()} holds one class, and training needs at least two.")
-        if passed_over:
-            self.notes.append(trees.passed_over_note(passed_over))
-
-        differences = self.count_differences(contents, classes)
-        partial = self.tolerate(differences + self.notes if differences else self._faults())
-        data = load_files(self, domains, classes)
+        table = self.table = self.read_table()
+        self._splits = None
+        self._refuse_other_level(table)
+        classes = self.class_names(table)
+        self.notes += table.check(classes)
+        differences = self.count_differences(table.sizes(), len(classes))
+        partial = self.tolerate(differences and differences + self.notes)
+        data = table.load(self, classes)
         data.partial |= partial
         counts_agree = self.DOMAINS and self.DOMAINS[0].size and not partial
-        if (unread := list(filter(trees.may_be_image, passed_over))) and not counts_agree:
+        if (unread := list(filter(layout.may_be_image, table.passed_over))) and not counts_agree:
             data.caveats["passed_over"] = (
                 f"Passed over {counted(len(unread), 'file')} of the data "
-                f"({trees.by_suffix(unread)})."
+                f"({layout.suffix_counts(unread)})."
             )
-        names = (image.name[-1] for images in self._images for image in images)
-        if self.PUBLISHED and any(name.startswith(layout.UNNAMED) for name in names):
+        if self.PUBLISHED and any(row.name[-1].startswith(layout.UNNAMED) for row in table.rows):
             data.caveats["renamed"] = (
                 "This copy lacks the original file names, so its seeded splits are not DomainBed's."
             )
         return data
-
-    def published_sizes(self) -> Sequence[int | None]:
-        """How many images each domain of this copy should have."""
-        return [domain.size for domain in self.DOMAINS]
-
-    def count_differences(self, contents: Contents, classes: Sequence[str]) -> list[str]:
-        differences = [
-            f"{content.place} holds {len(images)} images, and should have {size}"
-            for size, content, images in zip(
-                self.published_sizes(), contents, self._images, strict=False
-            )
-            if size not in (None, len(images))
-        ]
-        if self.NUM_CLASSES not in (None, len(classes)):
-            differences.append(f"it has {len(classes)} classes, and should have {self.NUM_CLASSES}")
-        return differences
-
-    def _faults(self) -> list[str]:
-        """Other ways in which the listed images differ from the published ones."""
-        return []
 
     def list_places(self) -> list[Path]:
         """The folders in which, and in whose list folders, split lists are looked for."""
@@ -226,17 +169,12 @@ class ImageFolderDomains(Dataset):
 
     def _mask(self, split: str) -> np.ndarray | None:
         """The rows of a split, by the split folders or else by the lists."""
-        state = file_stamps(self.side_files())
-        if self._assigned is None or self._assigned[0] != state:
-            splits = []
-            for images, lists in itertools.zip_longest(self._images, self.lists()):
-                own = [image.split for image in images]
-                if lists and not any(own):
-                    paths = [image.path for image in images]
-                    own = split_lists.assign(paths, lists, all_present=not self.PUBLISHED)
-                splits += own
-            self._assigned = state, np.array(splits)
-        mask = self._assigned[1] == split
+        if self._splits is None:
+            for rows, lists in zip(self.table.by_domain(), self.lists(), strict=False):
+                if lists and not any(row.split for row in rows):
+                    split_lists.assign(rows, lists, all_present=not self.PUBLISHED)
+            self._splits = np.array([row.split for row in self.table.rows])
+        mask = self._splits == split
         return mask if mask.any() else None
 
     def official_validation(self) -> np.ndarray | None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from dgfreq.datasets import layout, trees
+from dgfreq.datasets import layout
 from dgfreq.datasets.base import Data, Dataset, Domain
-from dgfreq.datasets.cache import load_files
+from dgfreq.datasets.table import Table
 from dgfreq.errors import DatasetError
 from dgfreq.registry import DATASETS
 
@@ -52,28 +52,22 @@ class RestrictedImageNet(Dataset):
 
         # Indices come from the standard list, so a missing folder cannot shift them.
         wnids, splits = ImageNetInfo().label_names(), layout.subfolders(self.root())
-        passed_over: list[str] = []
-        domains, differences = [], []
-        for split in (splits[domain.folder] for domain in self.DOMAINS):
-            folders, samples = layout.subfolders(split), []
-            for label, (first, last) in enumerate(GROUPS.values()):
+        table = Table(self.root(), domains={d.name: splits[d.folder] for d in self.DOMAINS})
+        differences = []
+        for domain in self.DOMAINS:
+            folders = layout.subfolders(splits[domain.folder])
+            for group, (first, last) in GROUPS.items():
                 for wnid in wnids[first : last + 1]:
-                    images = []
+                    count = len(table.rows)
                     if wnid in folders:
-                        images = layout.list_images(folders[wnid], passed_over)
-                    samples += [(image.path, label) for image in sorted(images)]
-                    if not images:
-                        differences.append(f"{split / wnid} is missing or empty")
-            if not samples:
-                raise DatasetError(
-                    f"{split} has no class folders such as {wnids[151]}. Sort its images into them."
-                )
-            domains.append(samples)
-        if len(domains[0]) != _VALIDATION_SIZE:
-            differences.append(f"val has {len(domains[0])} of its {_VALIDATION_SIZE} images")
-        if passed_over:
-            self.notes.append(trees.passed_over_note(passed_over))
-        partial = self.tolerate(differences)
-        data = load_files(self, domains, list(GROUPS))
+                        table.rows += layout.list_images(
+                            folders[wnid], table.passed_over, "", domain.name, group
+                        )
+                    if len(table.rows) == count:
+                        differences.append(f"{splits[domain.folder] / wnid} is missing or empty")
+        self.notes += table.check(list(GROUPS))
+        if (count := table.sizes()[0]) != _VALIDATION_SIZE:
+            differences.append(f"val has {count} of its {_VALIDATION_SIZE} images")
+        partial, data = self.tolerate(differences), table.load(self, list(GROUPS))
         data.partial |= partial
         return data

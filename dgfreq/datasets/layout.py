@@ -1,11 +1,14 @@
 """Reading folders as people have them: any letter case, any separator, stray system files."""
 
+import functools
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from dgfreq.errors import DatasetError
 from dgfreq.files import is_system_file
@@ -15,6 +18,7 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".jpf", ".jpx", ".tga", ".pcx", ".qoi"),
     *(".webp", ".avif", ".heic"),
 )
+_TEXT_SUFFIXES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", "readme", "license")
 # How the name of a downloaded image starts if its source did not keep the original one.
 UNNAMED = "unnamed_"
 TRAIN, VALIDATION, TEST = "train", "val", "test"
@@ -26,6 +30,7 @@ _SPLIT_OF = {
 }
 
 
+@functools.lru_cache(2**16)
 def key_of(name: str) -> str:
     """What names have in common if they differ only in case, or in space, `_` and `-`."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
@@ -36,6 +41,7 @@ def bare(name: str) -> str:
     return key_of(name).replace("_", "")
 
 
+@functools.lru_cache(2**16)
 def split_named(name: str) -> str:
     """`TRAIN`, `VALIDATION` or `TEST` for a name such as "Test set". Other names give ""."""
     return _SPLIT_OF.get(re.sub("(set|data|images|split)$", "", bare(name)), "")
@@ -48,6 +54,16 @@ def natural_order(key: str) -> tuple[bool, int, str]:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES) and not is_system_file(name)
+
+
+def may_be_image(path: str) -> bool:
+    return not path.lower().endswith(_TEXT_SUFFIXES)
+
+
+def suffix_counts(paths: Iterable[str]) -> str:
+    """As in "180 .dcm, 2 .txt"."""
+    counts = Counter(os.path.splitext(path)[1].lower() or "without a suffix" for path in paths)
+    return ", ".join(f"{count} {suffix}" for suffix, count in counts.most_common(5))
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -99,17 +115,23 @@ def find_root(start: Path, names: Iterable[str], holds: Callable[[Path], bool]) 
     return None
 
 
-class ImageFile(NamedTuple):
-    """An image: its path below its class folder, its whole path, and its split or ""."""
+class Row(msgspec.Struct, gc=False):
+    """An image. `name` is its path below the folder that was listed. What is unknown is empty."""
 
-    name: tuple[str, ...]
     path: str
-    split: str
+    name: tuple[str, ...]
+    split: str = ""
+    domain: str = ""
+    label: str = ""
+    subject: str = ""
+    group: str = ""
 
 
-def list_images(folder: Path | str, passed_over: list[str], split: str = "") -> list[ImageFile]:
+def list_images(
+    folder: Path, passed_over: list[str], split: str = "", domain: str = "", label: str = ""
+) -> list[Row]:
     """The images in a folder and below it. Its other files are added to `passed_over`."""
-    images: list[ImageFile] = []
+    images = []
     pending: list[tuple[tuple[str, ...], str, str]] = [((), str(folder), split)]
     seen = set()  # Links may form a loop.
     while pending:
@@ -123,7 +145,7 @@ def list_images(folder: Path | str, passed_over: list[str], split: str = "") -> 
                     ((*prefix, entry.name), entry.path, split or split_named(entry.name))
                 )
             elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-                images.append(ImageFile((*prefix, entry.name), entry.path, split))
+                images.append(Row(entry.path, (*prefix, entry.name), split, domain, label))
             else:
                 passed_over.append(entry.path)
-    return images
+    return sorted(images, key=lambda image: image.name)

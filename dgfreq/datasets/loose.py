@@ -1,24 +1,24 @@
-"""Any folder of images, for a model that was not trained on it."""
+"""Any folder or table of images, for a model that was not trained on it."""
 
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path
 
 from dgfreq.datasets import layout
-from dgfreq.datasets.base import Data, Dataset
-from dgfreq.datasets.cache import load_files
-from dgfreq.datasets.layout import ImageFile, key_of
-from dgfreq.datasets.trees import OUTPUT_MARKS, may_be_image, passed_over_note
+from dgfreq.datasets.base import Data
+from dgfreq.datasets.description import read_table
+from dgfreq.datasets.layout import Row, key_of, split_named
+from dgfreq.datasets.table import Table
+from dgfreq.datasets.trees import OUTPUT_MARKS
+from dgfreq.datasets.user_folder import Folder
 from dgfreq.errors import DatasetError
 from dgfreq.hparams import Fixed
 
 UNLABELLED = -1
 
 
-class LooseImages(Dataset):
-    """`<image>`, `<class>/<image>` or `<domain>/<class>/<image>`."""
+class LooseImages(Folder):
+    """`<image>`, `<class>/<image>`, `<domain>/<class>/<image>`, a table or its description."""
 
     HPARAMS = {
         "class_level": Fixed(
@@ -29,47 +29,47 @@ class LooseImages(Dataset):
     }
 
     @property
-    def title(self) -> str:
-        return Path(os.path.abspath(self.data_dir)).name
-
-    @property
     def is_labelled(self) -> bool:
         return self.hparams["class_level"] != UNLABELLED
 
     @functools.cached_property
-    def files(self) -> list[ImageFile]:
+    def _found(self) -> Table:
+        if self.file:
+            return read_table(self.file, ["path"], self.notes)
         others: list[str] = []
-        images = layout.list_images(self.data_dir, others)
+        rows = layout.list_images(self.data_dir, others)
         # What dgfreq wrote may hold figures.
-        folders = {image.name[:depth] for image in images for depth in range(1, len(image.name))}
-        written = {
-            folder
+        folders = {row.name[:depth] for row in rows for depth in range(1, len(row.name))}
+        outputs = tuple(
+            os.path.join(self.data_dir, *folder, "")
             for folder in folders
             if any(self.data_dir.joinpath(*folder, mark).exists() for mark in OUTPUT_MARKS)
-        }
-        images = [own for own in images if not any(own.name[: len(f)] == f for f in written)]
-        if not images:
+        )
+        table = Table(self.data_dir, [row for row in rows if not row.path.startswith(outputs)])
+        if not table.rows:
             raise DatasetError(
                 f"{self.data_dir} holds no images. They end in {' '.join(layout.IMAGE_SUFFIXES)}."
             )
-        outputs = tuple(str(self.data_dir.joinpath(*folder)) + os.sep for folder in written)
-        if unread := [
-            path for path in others if may_be_image(path) and not path.startswith(outputs)
-        ]:
-            self.notes.append(passed_over_note(unread))
-        return sorted(images)
+        others = [path for path in others if not path.startswith(outputs)]
+        table.passed_over = list(filter(layout.may_be_image, others))
+        self.notes += table.notes()
+        return table
 
     def find_classes(self, known: Collection[str]) -> None:
         """Take the level of folders that has most of the `known` class keys, or else the last."""
-        shallow, deep = (pick(self.files, key=lambda own: len(own.name)) for pick in (min, max))
-        if len(deep.name) == 1:
+        rows = self._found.rows
+        shallow, deep = (pick(rows, key=lambda row: len(row.name)) for pick in (min, max))
+        if len(deep.name) < 2:
+            self.hparams["class_level"] = 0 if rows[0].label else UNLABELLED
             return
-        matches = [
-            sum(
-                len(own.name) > level + 1 and key_of(own.name[level]) in known for own in self.files
-            )
-            for level in range(len(deep.name) - 1)
-        ]
+
+        def is_class(row: Row, level: int) -> bool:
+            name, *below = row.name[level:-1] or [""]
+            # Domains are numbered too, so a number is a class only where it holds the images.
+            is_above = name.isdecimal() and not all(map(split_named, below))
+            return key_of(name) in known and not is_above
+
+        matches = [sum(is_class(row, level) for row in rows) for level in range(len(deep.name) - 1)]
         level = matches.index(max(matches)) if max(matches) else max(0, len(shallow.name) - 2)
         if len(shallow.name) < level + 2:
             raise DatasetError(
@@ -78,25 +78,33 @@ class LooseImages(Dataset):
             )
         self.hparams["class_level"] = level
 
-    @functools.cached_property
-    def domains(self) -> dict[str, list[ImageFile]]:
-        domains = defaultdict(list)
-        for image in self.files:
-            above = image.name[: max(0, self.hparams["class_level"])]
-            domains["/".join(above) or self.title].append(image)
-        return domains
+    def read_table(self) -> Table:
+        table, level, title = self._found, self.hparams["class_level"], self.title
+        for row in table.rows:
+            if not self.file:
+                row.domain = "/".join(row.name[: max(0, level)]) or title
+                row.label = row.name[level] if self.is_labelled else ""
+        table.domains = {name: name for name in sorted({row.domain for row in table.rows})}
+        return table
 
-    def class_of(self, image: ImageFile) -> str:
-        return image.name[self.hparams["class_level"]] if self.is_labelled else ""
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes, before any image is decoded."""
+        return self.read_table().classes()
+
+    def keep_classes(self, names: Collection[str]) -> int:
+        """Leave out the images of other classes, and count them."""
+        rows, keys = self.read_table().rows, set(map(key_of, names))
+        self._found.rows = [row for row in rows if key_of(row.label) in keys]
+        return len(rows) - len(self._found.rows)
+
+    files = property(lambda self: self.read_table().rows)
+
+    def class_of(self, row: Row) -> str:
+        return row.label
 
     def domain_names(self) -> list[str]:
-        return list(self.domains)
+        return list(self.read_table().domains)
 
     def load(self) -> Data:
-        names = {key_of(name): name for name in sorted(set(map(self.class_of, self.files)))}
-        labels = {key: label for label, key in enumerate(names)}
-        domains = [
-            [(image.path, labels[key_of(self.class_of(image))]) for image in images]
-            for images in self.domains.values()
-        ]
-        return load_files(self, domains, list(names.values()))
+        return self.read_table().load(self, self.classes)

@@ -1,72 +1,89 @@
-"""Hugging Face's Parquet files, written out as `<domain>/<class>/<image>`."""
+"""Parquet files: tables of paths, and Hugging Face's, which hold the images themselves."""
 
-import importlib.util
 import io
 import json
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dgfreq.datasets import layout
+from dgfreq.datasets.cache import TITLE_FILE, file_stamps
 from dgfreq.datasets.progress import progress
-from dgfreq.errors import DatasetError
-
-_REQUIRED = ("image", "domain", "label")
-
-
-def require_pyarrow() -> None:
-    if not importlib.util.find_spec("pyarrow"):
-        raise DatasetError(
-            'Parquet files need pyarrow. In dgfreq\'s folder, run: pip install ".[huggingface]"'
-        )
+from dgfreq.errors import DatasetError, library
+from dgfreq.files import cache_folder, lock_on, make_writable_folder, write_json
 
 
-def _plain_name(name: Any) -> str:
-    if not isinstance(name, str) or name in ("", ".", "..") or "/" in name:
-        raise DatasetError(f"{name!r} cannot be the name of a domain, a class or a file")
-    return name
+def require_pyarrow() -> Any:
+    return library("pyarrow", "huggingface", "Reading Parquet")
 
 
-def _relative_path(row: dict[str, Any], features: dict[str, Any], unnamed: str) -> Path:
+def _records(file: Path) -> Iterator[dict[str, Any]]:
+    """Its rows. A `ClassLabel` column holds numbers, which are replaced by their names."""
+    pyarrow = require_pyarrow()
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(file) as table:
+            about = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            features = about.get("info", {}).get("features", {})
+            names = {k: dict(enumerate(v["names"])) for k, v in features.items() if "names" in v}
+            with progress(f"Reading {file.name}", table.metadata.num_rows, "rows") as report:
+                rows = (row for batch in table.iter_batches(64) for row in batch.to_pylist())
+                for done, row in enumerate(rows, start=1):
+                    yield row | {column: names[column].get(row[column]) for column in names}
+                    report(done)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise DatasetError(f"{file.name} is not a Parquet file: {error}") from None
+
+
+def _original_path(row: dict[str, Any]) -> PurePosixPath:
+    return PurePosixPath(row.get("image_path") or row["image"].get("path") or "")
+
+
+def parquet_lines(file: Path) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header and the numbered rows. Images go into the cache, where a column `path` leads."""
+    folder, rows = cache_folder() / file_stamps([file]), []
+    make_writable_folder(folder, "Set DGFREQ_CACHE to a folder that you can write to.")
+    with lock_on(folder):
+        is_written = (folder / TITLE_FILE).exists()
+        for number, row in enumerate(_records(file)):
+            if isinstance(row.get("image"), dict):
+                row["path"] = folder / f"{number:08}_{_original_path(row).name}"
+                if not is_written:
+                    row["path"].write_bytes(row["image"].get("bytes") or b"")
+                del row["image"]
+            rows.append(["" if cell is None else str(cell) for cell in row.values()])
+        write_json(folder / TITLE_FILE, file.stem)
+    return list(row) if rows else [], enumerate(rows, start=1)
+
+
+def _relative_path(row: dict[str, Any], unnamed: str) -> Path:
     """The image's place. Its original name decides its position, and so the seeded splits."""
     from PIL import Image
 
-    def text(column: str) -> str:
-        """A `ClassLabel` column holds numbers, and the file's metadata has their names."""
-        names = features.get(column, {}).get("names")
-        return _plain_name(names[row[column]] if names else str(row[column]))
-
-    original = PurePosixPath(row.get("image_path") or row["image"].get("path") or "")
-    label, name = text("label"), original.name
+    original = _original_path(row)
+    domain, label, name = str(row["domain"]), str(row["label"]), original.name
     # The spelling of the class folders decides their order.
     if layout.key_of(original.parent.name) == layout.key_of(label):
         label = original.parent.name
     if not layout.is_image(name):
         name = f"{unnamed}.{Image.open(io.BytesIO(row['image']['bytes'])).format}".lower()
-    return Path(text("domain"), label, name)
+    for part in (domain, label):
+        if part in ("", ".", "..", "None") or "/" in part:
+            raise DatasetError(f"{part!r} cannot be the name of a domain or a class")
+    return Path(domain, label, name)
 
 
 def unpack_parquet(file: Path, folder: Path, number: int) -> None:
-    """Write out the images as they were stored. `number` is the file's among the dataset's."""
-    require_pyarrow()
-    import pyarrow
-    import pyarrow.parquet
-
+    """Write `<domain>/<class>/<image>`. `number` is the file's among the dataset's."""
     try:
-        with pyarrow.parquet.ParquetFile(file) as table:
-            schema, done = table.schema_arrow, 0
-            if missing := [name for name in _REQUIRED if name not in schema.names]:
-                raise DatasetError(f"it has no column {missing[0]}")
-            about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            features = about.get("info", {}).get("features", {})
-            with progress("Unpacking", table.metadata.num_rows, "images") as report:
-                for batch in table.iter_batches(batch_size=64):
-                    for row in batch.to_pylist():
-                        unnamed = f"{layout.UNNAMED}{number:04}_{done:08}"
-                        path = folder / _relative_path(row, features, unnamed)
-                        if path.exists():
-                            path = path.with_stem(unnamed)
-                        path.parent.mkdir(parents=True, exist_ok=True)
-                        path.write_bytes(row["image"]["bytes"])
-                        report(done := done + 1)
-    except (pyarrow.ArrowException, ValueError, LookupError, TypeError, AttributeError) as error:
+        for done, row in enumerate(_records(file)):
+            unnamed = f"{layout.UNNAMED}{number:04}_{done:08}"
+            if (path := folder / _relative_path(row, unnamed)).exists():
+                path = path.with_stem(unnamed)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(row["image"]["bytes"])
+    except KeyError as error:
+        raise DatasetError(f"it has no column {error.args[0]}") from None
+    except (TypeError, AttributeError) as error:
         raise DatasetError(f"it is not a Parquet file of images: {error}") from None

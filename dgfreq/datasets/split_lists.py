@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dgfreq.datasets import layout
-from dgfreq.datasets.layout import TEST, TRAIN, key_of
+from dgfreq.datasets.layout import TEST, TRAIN, Row, key_of
 from dgfreq.errors import DatasetError, listing
 from dgfreq.files import read_text
 
@@ -56,8 +56,8 @@ def lists_in(folder: Path, spellings: Sequence[set[str]]) -> list[dict[str, Path
     return found
 
 
-def assign(paths: Sequence[str], lists: Mapping[str, Path], all_present: bool) -> list[str]:
-    """The split of each of a domain's images. Without a train list, the unlisted ones train.
+def assign(rows: Sequence[Row], lists: Mapping[str, Path], all_present: bool) -> None:
+    """Set the split of each of a domain's rows. Without a train list, the unlisted ones train.
 
     Args:
         all_present: refuse a list that names an image which is not there.
@@ -65,19 +65,19 @@ def assign(paths: Sequence[str], lists: Mapping[str, Path], all_present: bool) -
     listed = {split: read_list(path) for split, path in lists.items()}
     depth = min((len(image) for images in listed.values() for image in images), default=3)
     listed = {split: {image[-depth:] for image in images} for split, images in listed.items()}
-    own = [identity(path)[-depth:] for path in paths]
+    present = [identity(row.path)[-depth:] for row in rows]
     # PACS's test list is the whole domain, for when it is the target.
-    if listed.get(TRAIN) and listed.get(TEST, set()).issuperset(own):
+    if listed.get(TRAIN) and listed.get(TEST, set()).issuperset(present):
         del listed[TEST]
     names = " and ".join(lists[split].name for split in listed)
     where = f"{names} in {next(iter(lists.values())).parent}"
 
-    found = [[split for split, images in listed.items() if image in images] for image in own]
-    if twice := [path for path, splits in zip(paths, found, strict=True) if len(splits) > 1]:
+    found = [[split for split, images in listed.items() if image in images] for image in present]
+    if twice := [row.path for row, splits in zip(rows, found, strict=True) if len(splits) > 1]:
         raise DatasetError(
             f"{len(twice)} images are in two of {where}. Keep each in one.{listing(twice, 5)}"
         )
-    unlisted = [path for path, splits in zip(paths, found, strict=True) if not splits]
+    unlisted = [row.path for row, splits in zip(rows, found, strict=True) if not splits]
     if unlisted and TRAIN in listed:
         raise DatasetError(
             f"{len(unlisted)} images are in neither of {where}. List them, or move them away."
@@ -85,10 +85,11 @@ def assign(paths: Sequence[str], lists: Mapping[str, Path], all_present: bool) -
         )
     if empty := [lists[split] for split, images in listed.items() if not images]:
         raise DatasetError(f"{empty[0]} is empty. Restore it, or delete it.")
-    absent = sorted("/".join(image) for image in set().union(*listed.values()).difference(own))
+    absent = sorted("/".join(image) for image in set().union(*listed.values()).difference(present))
     if absent and all_present:
         raise DatasetError(
             f"{len(absent)} images of {where} are not there. Restore them, or remove their lines."
             + listing(absent, 5)
         )
-    return [splits[0] if splits else TRAIN for splits in found]
+    for row, splits in zip(rows, found, strict=True):
+        row.split = splits[0] if splits else TRAIN

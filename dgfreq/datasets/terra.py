@@ -38,23 +38,18 @@ class TerraIncognita(SortedDomains):
     )
     TERMS = "See lila.science/datasets/caltech-camera-traps. Cite Beery et al. (2018)."
 
-    def _sizes(self) -> list[int]:
-        return [len(images) for images in self._images]
-
-    def published_sizes(self) -> Sequence[int | None]:
-        if self._sizes() == _SMALLER_VERSION:
-            return _SMALLER_VERSION
-        return super().published_sizes()
+    def count_differences(self, sizes: Sequence[int], classes: int) -> list[str]:
+        return super().count_differences(() if sizes == _SMALLER_VERSION else sizes, classes)
 
     @property
     def title(self) -> str:
-        if self._sizes() == self.published_sizes():
-            return f"{self.name} ({sum(self._sizes()):,} images)"
+        if self.table.sizes() in (_SMALLER_VERSION, [domain.size for domain in self.DOMAINS]):
+            return f"{self.name} ({len(self.table.rows):,} images)"
         return self.name
 
     def load(self) -> Data:
         data = super().load()
-        if self._sizes() == _SMALLER_VERSION:
+        if data.domain_sizes == _SMALLER_VERSION:
             data.caveats["version"] = (
                 "This is the version of TerraIncognita with 24,330 images. The tables of "
                 "DomainBed, SWAD and MIRO use the one with 24,788."

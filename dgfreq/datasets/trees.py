@@ -4,19 +4,19 @@ The split folders may be at any level: above the domains, above the classes, or 
 """
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from dgfreq.datasets import layout
-from dgfreq.datasets.layout import ImageFile, split_named
-from dgfreq.errors import DatasetError, counted, listing
+from dgfreq.datasets.layout import split_named
+from dgfreq.datasets.progress import progress
+from dgfreq.datasets.table import Table
+from dgfreq.errors import DatasetError
 from dgfreq.files import is_system_file
 
 # What marks a folder that dgfreq or DomainBed wrote. It may hold figures.
 OUTPUT_MARKS = {".dgfreq", "run.json", "results.jsonl"}
-_TEXT_SUFFIXES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", "readme", "license")
 
 
 class DomainFolder(NamedTuple):
@@ -28,22 +28,6 @@ class DomainFolder(NamedTuple):
     @property
     def path(self) -> Path:
         return next(iter(self.parts))
-
-
-class ClassImages(NamedTuple):
-    """A class's name as written, where messages say that it is, and its images in one domain."""
-
-    name: str
-    place: Path | str
-    images: list[ImageFile]
-
-
-class DomainImages(NamedTuple):
-    """A domain's name as written, where messages say that it is, and its classes by key."""
-
-    name: str
-    place: Path | str
-    classes: dict[str, ClassImages]
 
 
 def _split_folders(folders: Sequence[Path]) -> dict[Path, str]:
@@ -111,9 +95,8 @@ def _class_parents(folder: Path, split: str) -> dict[Path, str]:
     return _split_folders(named)
 
 
-def read_domain(domain: DomainFolder, passed_over: list[str], notes: list[str]) -> DomainImages:
-    """A domain's images, in torchvision's order. Its other files are added to `passed_over`."""
-    classes: dict[str, ClassImages] = {}
+def _read_domain(domain: DomainFolder, table: Table, notes: list[str]) -> None:
+    classes: dict[str, Path] = {}
     for folder, outer_split in domain.parts.items():
         parents = _class_parents(folder, outer_split)
         if folder not in parents:
@@ -123,29 +106,20 @@ def read_domain(domain: DomainFolder, passed_over: list[str], notes: list[str]) 
                 if path not in parents
             ]
         for parent in dict.fromkeys([folder, *parents]):
-            passed_over += map(str, layout.files_by_name(parent).values())
+            table.passed_over += map(str, layout.files_by_name(parent).values())
         for parent, split in parents.items():
             for key, path in layout.subfolders(parent).items():
-                found = classes.setdefault(key, ClassImages(path.name, path, []))
-                found.images.extend(layout.list_images(path, passed_over, split))
-    for found in classes.values():
-        found.images.sort(key=lambda image: (image.name[:-1], image.name[-1]))
-    return DomainImages(domain.name, domain.path, classes)
+                label = classes.setdefault(key, path).name
+                table.rows += layout.list_images(path, table.passed_over, split, domain.name, label)
+    table.class_folders += classes.values()
 
 
-def may_be_image(path: str) -> bool:
-    return not path.lower().endswith(_TEXT_SUFFIXES)
-
-
-def by_suffix(paths: Sequence[str]) -> str:
-    """Count files by their suffix, as in "180 .dcm, 2 .txt"."""
-    counts = Counter(os.path.splitext(path)[1].lower() or "without a suffix" for path in paths)
-    return ", ".join(f"{count} {suffix}" for suffix, count in counts.most_common(5))
-
-
-def passed_over_note(paths: Sequence[str]) -> str:
-    likeliest_images = sorted(paths, key=lambda path: (not may_be_image(path), path))
-    return (
-        f"Passed over {counted(len(paths), 'file')} outside a class folder or of a type that is "
-        f"not read ({by_suffix(paths)}):{listing(likeliest_images, 5)}"
-    )
+def read_tree(root: Path, domains: Sequence[DomainFolder], title: str, notes: list[str]) -> Table:
+    """The domains' images, in torchvision's order."""
+    table = Table(root, domains={domain.name: domain.path for domain in domains})
+    with progress(f"Listing {title}", len(domains), "domains") as report:
+        for done, domain in enumerate(domains, start=1):
+            _read_domain(domain, table, notes)
+            report(done)
+    table.rows.sort(key=lambda row: (row.name[:-1], row.name[-1]))
+    return table

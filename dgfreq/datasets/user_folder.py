@@ -1,4 +1,4 @@
-"""`Folder`: a user's own images, as a tree of folders or as a table."""
+"""`Folder`: a user's images, as a tree of folders, a table or a description of one."""
 
 import functools
 import os
@@ -7,17 +7,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dgfreq.datasets import layout, split_lists, trees
-from dgfreq.datasets.folders import Contents, ImageFolderDomains
-from dgfreq.datasets.image_table import read_table
-from dgfreq.datasets.layout import key_of
+from dgfreq.datasets.description import descriptions_in, read_table
+from dgfreq.datasets.folders import ImageFolderDomains
+from dgfreq.datasets.layout import TEST, VALIDATION, bare, key_of, split_named
+from dgfreq.datasets.table import Table
 from dgfreq.datasets.trees import DomainFolder
 from dgfreq.errors import DatasetError, UserError
 from dgfreq.registry import DATASETS
 
 
+def _has_lists_beside_images(folder: Path) -> bool:
+    """Whether it is laid out as `images/` beside `splits/`."""
+    names = {bare(path.name) for path in layout.folders_in(folder)}
+    return not names.isdisjoint({"images", "split", "splits", "list", "lists"})
+
+
 @DATASETS.register
 class Folder(ImageFolderDomains):
-    """`--data_dir` itself: `<domain>/<class>/<image>` or a CSV. The domains are sorted."""
+    """`--data_dir` itself: `<domain>/<class>/<image>`, a table or its description."""
 
     CHECKPOINT_FREQ = 300
 
@@ -27,21 +34,37 @@ class Folder(ImageFolderDomains):
         return "digits" if self.hparams["image_size"] <= 32 else "photos"
 
     @property
+    def file(self) -> Path | None:
+        """The table or the description, if that is what `--data_dir` is."""
+        path = Path(self._data_dir or "")
+        return path if path.is_file() else None
+
+    @property
     def title(self) -> str:
-        path = Path(os.path.abspath(self.root()))
-        name = path.stem if path.is_file() else path.name
+        name = self.file.stem if self.file else Path(os.path.abspath(self.data_dir)).name
         # Nothing here has checked that it is the benchmark of that name.
-        is_taken = layout.bare(name) in map(layout.bare, DATASETS.names(plugins=False))
+        is_taken = bare(name) in map(bare, DATASETS.names(plugins=False))
         return f"{name} ({self.name})" if is_taken else name
 
+    @property
+    def metric(self) -> str:
+        descriptions = descriptions_in(self.file).values() if self.file else ()
+        return next((one.metric for one in descriptions if one.metric), self.METRIC)
+
     def root(self) -> Path:
-        if self._data_dir is not None and Path(self._data_dir).is_file():
-            return Path(self._data_dir)
+        if self.file:
+            return self.file
+        if _has_lists_beside_images(self.data_dir):
+            filled = list(filter(trees.holds_images, layout.folders_in(self.data_dir)))
+            if len(filled) == 1:
+                return filled[0]
         return self.data_dir
 
     @functools.cached_property
-    def _table(self) -> Contents:
-        return read_table(self.root()) if self.root().is_file() else []
+    def _file_table(self) -> Table:
+        is_described = self.root().suffix.lower() == ".toml"
+        required = ["path", "label"] if is_described else ["path", "label", "domain"]
+        return read_table(self.root(), required, self.notes)
 
     @functools.cached_property
     def _folders(self) -> list[DomainFolder]:
@@ -59,8 +82,8 @@ class Folder(ImageFolderDomains):
         if len(domains) < 2:
             raise DatasetError(
                 f"{self.root()} has {len(domains)} subfolders with images, and Folder needs two "
-                "domains or more. Give the folder that holds <domain>/<class>/<image> as "
-                f"--data_dir. Images end in {' '.join(layout.IMAGE_SUFFIXES)}."
+                "domains or more. Give the folder that holds <domain>/<class>/<image>, or a table, "
+                f"as --data_dir. Images end in {' '.join(layout.IMAGE_SUFFIXES)}."
             )
         return domains
 
@@ -68,36 +91,44 @@ class Folder(ImageFolderDomains):
         return self._folders
 
     def domain_names(self) -> list[str]:
-        return [domain.name for domain in self._table or self._folders]
+        return list(self._file_table.domains) if self.file else [f.name for f in self._folders]
 
     def spellings(self) -> list[set[str]]:
-        return [{layout.bare(name)} for name in self.domain_names()]
+        return [{bare(name)} for name in self.domain_names()]
 
     def list_places(self) -> list[Path]:
-        return [] if self._table else [self.root()]
+        if self.file:
+            return []
+        root = Path(os.path.abspath(self.root()))
+        beside = os.access(root.parent, os.R_OK) and _has_lists_beside_images(root.parent)
+        return [root, root.parent] if beside else [root]
 
-    def read_domains(self, passed_over: list[str]) -> Contents:
-        return self._table or super().read_domains(passed_over)
+    def read_table(self) -> Table:
+        table = self._file_table if self.file else super().read_table()
+        # `{train,val,test}/<class>/` has no other domains than its splits.
+        if VALIDATION in map(split_named, table.domains):
+            for row in table.rows:
+                row.split = row.split or split_named(row.domain)
+        return table
 
     def check_test_envs(self, test_envs: Sequence[int]) -> None:
         super().check_test_envs(test_envs)
         for env, name in enumerate(self.domain_names()):
-            if layout.split_named(name) == layout.TEST and env not in test_envs:
+            if split_named(name) == TEST and env not in test_envs:
                 raise UserError(
                     f"The domain {name} holds test images, which are never trained on. Hold it "
                     f"out with --test_envs {env}, or rename it."
                 )
 
-    def class_names(self, contents: Contents) -> list[str]:
-        found = [(key, own) for domain in contents for key, own in domain.classes.items()]
-        self.notes += [f"{own.place} holds no images." for _, own in found if not own.images]
-        presence = Counter(key for key, _ in found)
-        for domain in contents:
-            if domain.classes and all(presence[key] == 1 for key in domain.classes):
+    def class_names(self, table: Table) -> list[str]:
+        classes = [{key_of(row.label) for row in rows} for rows in table.by_domain()]
+        presence = Counter(key for keys in classes for key in keys)
+        for place, keys in zip(table.domains.values(), classes, strict=True):
+            # Of a table's hundreds of cameras, one may well have seen only one rare animal.
+            is_telling = len(classes) > 1 and len(keys) > (1 if self.file else 0)
+            if is_telling and all(presence[key] == 1 for key in keys):
                 raise DatasetError(
-                    f"{domain.place} shares no class with the other domains. Rename its classes, "
-                    "or take it out if it is not a domain."
+                    f"{place} shares no class with the other domains. Rename its classes, as a "
+                    "table's description can with [classes], or take it out if it is no domain."
                 )
-        filled = {key for key, own in found if own.images}
-        names = [name for name in super().class_names(contents) if key_of(name) in filled]
-        return sorted(names, key=lambda name: layout.natural_order(key_of(name)))
+        return table.classes()

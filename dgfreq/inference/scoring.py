@@ -1,7 +1,6 @@
 """A model's predictions on a folder of images, and their accuracy by class and domain."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from dgfreq.training.evaluation import logits_on
 
 def keep_known_classes(folder: LooseImages, labels: Mapping[str, int], skip: bool) -> None:
     """Refuse the folders that are no class of the model's or, with `skip`, leave them out."""
-    names = sorted({folder.class_of(image) for image in folder.files})
+    names = folder.classes
     if not (unknown := [name for name in names if key_of(name) not in labels]):
         return
     if not skip or unknown == names:
@@ -28,12 +27,10 @@ def keep_known_classes(folder: LooseImages, labels: Mapping[str, int], skip: boo
             f"{hint if len(hint) < 300 else ''} Rename them. Or give --skip_unknown_classes to "
             "leave them out, or --unlabelled to predict without scoring."
         )
-    kept = [image for image in folder.files if key_of(folder.class_of(image)) in labels]
+    count = folder.keep_classes([name for name in names if name not in unknown])
     folder.notes.append(
-        f"Left out {len(folder.files) - len(kept)} images of classes that the model lacks: "
-        f"{', '.join(unknown)}."
+        f"Left out {count} images of classes that the model lacks: {', '.join(unknown)}."
     )
-    folder.files = kept
 
 
 @torch.no_grad()
@@ -46,11 +43,10 @@ def predictions(
     confidence, predicted = best.values.cpu().numpy(), best.indices.cpu().numpy()
     if not np.isfinite(confidence).all():
         raise UserError("The model's outputs are not finite.")
-    files = [(domain, image) for domain, images in folder.domains.items() for image in images]
-    table = pd.DataFrame({"path": [str(Path(*image.name)) for _, image in files]})
+    table = pd.DataFrame({"path": data.names})
     if folder.is_labelled:
-        table["domain"] = [domain for domain, _ in files]
-        table["label"] = [classes[labels[key_of(folder.class_of(image))]] for _, image in files]
+        table["domain"] = np.array(folder.domain_names())[data.domain_numbers]
+        table["label"] = [classes[labels[key_of(data.classes[label])]] for label in data.labels]
     table["predicted"] = [classes[label] for label in predicted]
     return table.assign(confidence=confidence.astype(float).round(4))
 

@@ -35,6 +35,8 @@ class Protocol:
         skips_small_dropout: DomainBed's two small networks get no dropout, as they get none there.
         defaults: from a `Dataset` and a recipe's name to the search and the default values.
         evaluates_often: every run is evaluated as often as one with SWAD.
+        data_gives_roles: no domain is held out. The data's splits say what trains, validates and
+            tests, and a run reports on all test images together.
         steps: the length of a run, for datasets on which it is not their own.
     """
 
@@ -52,6 +54,7 @@ class Protocol:
     skips_small_dropout: bool
     defaults: Callable[[Any, str], Defaults]
     evaluates_often: bool = False
+    data_gives_roles: bool = False
     steps: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def best_evaluation(self, scores: Sequence[float]) -> int:

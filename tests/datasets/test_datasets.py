@@ -196,6 +196,7 @@ def test_pacs_layouts_and_official_lists(unpack, pacs, clean, folder, lists):
     assert data.fingerprint == clean.fingerprint
     assert np.bincount(data.labels[dataset.official_validation()]).tolist() == [16] * 7
     (data_dir / lists / "photo_crossval_kfold.txt").write_text("")
+    dataset.load()
     with pytest.raises(DatasetError, match="28 images are in neither"):
         dataset.official_validation()
 

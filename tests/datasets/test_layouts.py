@@ -210,9 +210,9 @@ def test_a_table_as_spreadsheets_save_it(digits, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("label", "class", "columns path, label and domain"),
+        ("label", "class", "has no column label"),
         (",0,mnist,train", ",,mnist,train", "line 2: the label is empty"),
-        (",0,mnist,train", ",#N/A,mnist,train", "line 2: the label is #N/A"),
+        (",0,mnist,train", ",#N/A,mnist,train", "line 2: the label is empty or N/A"),
         (",0,mnist,train", ",0,mnist,", "line 2: the split is empty"),
         (",0,mnist,train", ",0,mnist,tran", "line 2: the split is 'tran'"),
         (",0,mnist,train", ",0,5,mnist,train", "line 2: more cells"),
