@@ -30,7 +30,7 @@ class Algorithm(nn.Module):
     Attributes:
         network: what is validated, tested and saved, unless `predict` is overridden.
         steps: the number of updates done. The trainer counts them.
-        steps_per_epoch: set by the trainer.
+        steps_per_epoch, steps_per_run: set by the trainer, after `build`.
         host_rng: a NumPy generator, for draws that decide what code runs.
         synchronise: whether `update` returns floats, which makes the host wait for a GPU.
     """
@@ -63,7 +63,8 @@ class Algorithm(nn.Module):
         self.input_shape = tuple(input_shape)
         self.num_classes, self.num_domains = num_classes, num_domains
         self.hparams = resolve(self.HPARAMS, {}) | dict(hparams)
-        self.steps, self.steps_per_epoch, self.synchronise = 0, 1.0, True
+        self.steps, self.steps_per_epoch, self.steps_per_run = 0, 1.0, 5001
+        self.synchronise = True
         self._optimizer: torch.optim.Optimizer | None = None
         self.optimizer_tracker = OptimizerTracker()
         self._rng: torch.Generator | None = None

@@ -16,7 +16,7 @@ from dgfreq.registry import ALGORITHMS
 
 def factorization_loss(first: Tensor, second: Tensor) -> Tensor:
     """How far the cross-correlation of two views' (B, D) features is from the identity."""
-    first, second = ((own - own.mean(0)) / (own.std(0) + 1e-6) for own in (first, second))
+    first, second = ((x - x.mean(0)) / (x.std(0) + 1e-6) for x in (first, second))
     correlation = first.T @ second / len(first)
     diagonal, width = correlation.diagonal(), len(correlation)
     others = (correlation.square().sum() - diagonal.square().sum()) / (width * (width - 1))
@@ -51,6 +51,7 @@ class CIRL(AmplitudeMix):
     keeps the checkpoint that is best on the target. Ours is selected as every method's is.
     """
 
+    REVISION = 2
     TRAINING_ONLY = ("masker", "second_head")
     HPARAMS = AmplitudeMix.HPARAMS | {
         "head_lr_factor": dataclasses.replace(COMMON["head_lr_factor"], default=10.0),
@@ -73,7 +74,13 @@ class CIRL(AmplitudeMix):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = self.hparams["lr"] * self.hparams["head_lr_factor"]
-        return [{"params": own.parameters(), "lr": rate} for own in (self.masker, self.second_head)]
+        parts = self.masker, self.second_head
+        return [{"params": part.parameters(), "lr": rate} for part in parts]
+
+    def _epoch(self) -> int:
+        """The epoch, counted faster if the ramp would otherwise take over half of the run."""
+        longest = self.steps_per_run / 2 / (self.hparams["ramp_epochs"] + 1)
+        return int(self.steps // min(self.steps_per_epoch, longest))
 
     def _head_losses(self, features: Tensor, labels: Tensor, mask: Tensor | None) -> list[Tensor]:
         """The head's loss on the masked features, and the second head's loss on the others."""
@@ -83,7 +90,7 @@ class CIRL(AmplitudeMix):
 
     def _model_losses(self, views: Tensor, labels: Tensor) -> dict[str, Tensor]:
         features, length = self.network.featurizer(views), self.hparams["ramp_epochs"]
-        epoch, mask = int(self.steps // self.steps_per_epoch), None
+        epoch, mask = self._epoch(), None
         if epoch > length or not length:  # Until then the masker only learns.
             with torch.no_grad():
                 mask = self.masker(features)

@@ -29,6 +29,7 @@ class HybridAugment(ERM):
         "hybrid_prob": Uniform(0.2, 1, default=0.6, limits=UNIT, doc="Chance per batch of mixing."),
         "hybrid_apr_prob": Fixed(
             default=0.6,
+            defaults={"photos": 0.5},
             limits=UNIT,
             doc="Chance that the amplitude is then swapped too. 0 gives plain HybridAugment.",
         ),

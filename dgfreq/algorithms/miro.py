@@ -35,7 +35,12 @@ class MIRO(Algorithm):
     """
 
     HPARAMS = Algorithm.HPARAMS | {
-        "miro_lambda": Choice((1.0, 0.1, 0.01, 0.001), default=0.1, doc="Weight of the penalty."),
+        "miro_lambda": Choice(
+            (1.0, 0.1, 0.01, 0.001),
+            default=0.1,
+            defaults={"PACS": 0.01, "VLCS": 0.01},
+            doc="Weight of the penalty.",
+        ),
         "miro_lr_factor": Fixed(default=10.0, doc="The variances' rate, relative to `lr`."),
     }
 
@@ -44,7 +49,7 @@ class MIRO(Algorithm):
         self.reference = self.freeze(copy.deepcopy(self.network.featurizer))
         layers = _features_and_layers(self.reference, torch.zeros(1, *self.input_shape))[1]
         start = math.log(math.expm1(_FIRST_VARIANCE - _LEAST_VARIANCE))  # The inverse of softplus.
-        self.spreads = nn.ParameterList(torch.full(own.shape[-1:], start) for own in layers)
+        self.spreads = nn.ParameterList(torch.full(layer.shape[-1:], start) for layer in layers)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = self.hparams["lr"] * self.hparams["miro_lr_factor"]

@@ -19,13 +19,14 @@ class PASTA(ERM):
 
     Each amplitude is scaled by a normal draw around 1, which spreads more at higher frequencies.
     It acts after the protocol's augmentation, because an algorithm receives augmented batches.
+    The defaults are those that the authors use for recognition.
     """
 
     REPLAYABLE = True
     HPARAMS = ERM.HPARAMS | {
-        "pasta_alpha": Uniform(1, 10, default=3.0, doc="How fast the spread grows with frequency."),
-        "pasta_beta": Uniform(0, 0.5, default=0.25, doc="The spread at the lowest frequency."),
-        "pasta_k": Fixed(default=2.0, doc="The exponent of that growth."),
+        "pasta_alpha": Uniform(1, 10, default=10.0, doc="How the spread grows with frequency."),
+        "pasta_beta": Uniform(0, 0.5, default=0.5, doc="The spread at the lowest frequency."),
+        "pasta_k": Fixed(default=1.0, doc="The exponent of that growth."),
     }
 
     def perturbed(self, images: Tensor, normal: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ _HOW = (
     "git clone https://github.com/facebookresearch/DomainBed, check out b93c22a, and set "
     "DOMAINBED_PATH to that folder."
 )
-# What to install, where that is not the name that is imported. wilds does not declare its pytz.
-_PIP_NAMES = {
+# What to install for the modules that DomainBed and its forks import. wilds omits its pytz.
+_PIP_NAMES = {name: name for name in ("gdown", "imageio", "einops", "torchvision")} | {
     "backpack": "backpack-for-pytorch",
     "clip": "git+https://github.com/openai/CLIP.git",
     "cv2": "opencv-python",
@@ -60,12 +60,15 @@ def module(name: str) -> Any:
 def _import_problem(name: str, error: Exception) -> str:
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     if missing and missing != "domainbed" and "." not in missing:
-        return (
-            f"The DomainBed in {locate()} imports {missing}, which is not installed. "
-            f"Run: pip install {_PIP_NAMES.get(missing, missing)}"
-        )
+        # Anyone can publish a package under a name that we do not know.
+        advice = "See the fork's instructions for where it comes from."
+        if file := next(Path(str(locate())).glob(f"domainbed/**/{missing}.py"), None):
+            advice = f"If it means {file}, add that file's folder to PYTHONPATH."
+        elif missing in _PIP_NAMES:
+            advice = f"Run: pip install {_PIP_NAMES[missing]}"
+        return f"The DomainBed in {locate()} imports {missing}, which cannot be found. {advice}"
     # A fault of the checkout, or a package that is installed in a version that it does not expect.
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if Path(frame.filename).is_relative_to(str(locate()))]
-    where = f" in {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    theirs = [frame for frame in frames if Path(frame.filename).is_relative_to(str(locate()))]
+    where = f" in {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
     return f"Importing domainbed.{name} failed{where}. {type(error).__name__}: {error}"

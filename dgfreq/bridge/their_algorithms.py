@@ -1,9 +1,13 @@
 """DomainBed's algorithms as ours: our data, backbone and resume around their `update`."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
 
@@ -39,6 +43,17 @@ _LOCKED = """
 """.split()
 # `user_code` of networks.py at b93c22a.
 _KNOWN_NETWORKS = "dbe9ff77"
+_USE_THEIR_LOOP = (
+    "dgfreq does not run the checkout's scripts/train.py. If that switches the method on or hands "
+    "it a value, run it with `python -m dgfreq.bridge train`."
+)
+
+
+def _in_their_loop(pattern: str) -> set[str]:
+    """The matches in the checkout's training script."""
+    scripts = Path(str(checkout.locate())).glob("domainbed/scripts/train.py")
+    texts = (script.read_text(errors="replace") for script in scripts)
+    return {match for text in texts for match in re.findall(pattern, text)}
 
 
 def size_class(dataset: Dataset) -> str:
@@ -101,20 +116,24 @@ class _Featurizer(Featurizer):
 
 
 class Upstream(Algorithm):
-    PROTOCOLS = tuple(name for name, own in ALL_PROTOCOLS.items() if not own.by_epochs)
+    PROTOCOLS = tuple(name for name, protocol in ALL_PROTOCOLS.items() if not protocol.by_epochs)
     NAME: ClassVar[str]
     # The checkout's class, whose source is this method's code.
     UPSTREAM: ClassVar[Any]
     NOTES: ClassVar[list[str]]
+    IF_IT_DOES_NOT_TRAIN = _USE_THEIR_LOOP
 
     @classmethod
     def upstream_space(cls, spec: RunSpec, dataset: Dataset) -> Space:
         """This run's draws from DomainBed's registry, where they differ from those of ERM."""
-        own, plain = (
+        drawn, plain = (
             _drawn(name, size_class(dataset), spec.hparams_seed, spec.trial_seed)
             for name in (cls.NAME, "ERM")
         )
-        changed = {k: v for k, v in own.items() if k not in COMMON or v != plain[k]}
+        handed = _in_their_loop(r"""hparams\[['"](\w+)['"]\] *=[^=]""") - {*drawn, *COMMON}
+        if asked := sorted(handed & spec.hparams.keys()):
+            raise UserError(f"Unknown hyperparameter {asked[0]!r}. {_USE_THEIR_LOOP}")
+        changed = {k: v for k, v in drawn.items() if k not in COMMON or v != plain[k]}
         locked = {
             name: dataclasses.replace(COMMON[name], allowed=(COMMON[name].default,))
             for name in _LOCKED
@@ -124,15 +143,24 @@ class Upstream(Algorithm):
             space[name] = _Drawn(default=space[name].default)
         return space | locked
 
-    def _with_featurizer(self, factory: Any) -> Any:
-        # URM checks that the featurizer's type is one of DomainBed's, hence ResNet.
-        return mock.patch.multiple(
-            checkout.module("networks"), Featurizer=factory, ResNet=_Featurizer
-        )
+    @contextlib.contextmanager
+    def _their_code(self, featurizer: Any) -> Iterator[None]:
+        """A block in which DomainBed's networks are built by `featurizer`."""
+        networks = checkout.module("networks")
+        try:
+            # URM checks that the featurizer's type is one of DomainBed's, hence ResNet.
+            with mock.patch.multiple(networks, Featurizer=featurizer, ResNet=_Featurizer):
+                yield
+        except (KeyError, AttributeError) as error:
+            line = traceback.extract_tb(error.__traceback__)[-1]
+            raise UserError(
+                f"{self.NAME} fails with {error!r} in {line.filename}, line {line.lineno}. "
+                f"{_USE_THEIR_LOOP}"
+            ) from None
 
     def build(self) -> None:
         self.normalize = Normalize(normalization_of(self.hparams), self.input_shape[0])
-        with self._with_featurizer(_Featurizer):
+        with self._their_code(_Featurizer):
             self.method = self.UPSTREAM(
                 self.input_shape, self.num_classes, self.num_domains, self.hparams
             )
@@ -143,7 +171,7 @@ class Upstream(Algorithm):
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, Any]:
         # Without unlabelled images, which some forks' `update` does not take.
-        with self._with_featurizer(self._copy_of_featurizer):
+        with self._their_code(self._copy_of_featurizer):
             return self.method.update([(self.normalize(x), y) for x, y in minibatches])
 
     def predict(self, images: Tensor) -> Tensor:
@@ -170,6 +198,12 @@ def _notes(name: str) -> list[str]:
     ]
 
 
+def _notes_on_their_loop() -> list[str]:
+    used = _in_their_loop(r"(?<![\w.])algorithm\.(\w+)") - {"update", "predict", *dir(nn.Module)}
+    names = ", ".join(f"algorithm.{name}" for name in sorted(used))
+    return [f"The checkout's training script uses {names}. {_USE_THEIR_LOOP}"] if used else []
+
+
 def adapt(name: str) -> type[Upstream]:
     if name in _REFUSED:
         script = "train_autolr" if name == "ERMPlusPlus" else "train"
@@ -177,12 +211,12 @@ def adapt(name: str) -> type[Upstream]:
             f"DomainBed's {name} {_REFUSED[name]}, so dgfreq cannot run it rightly. Run it with "
             f"`python -m dgfreq.bridge {script}`; the leaderboard reads those runs too."
         )
-    own = {k: _declare(k, v) for k, v in _drawn(name, "PACS").items() if k not in COMMON}
+    declared = {k: _declare(k, v) for k, v in _drawn(name, "PACS").items() if k not in COMMON}
     attributes = {
         "NAME": name,
         "UPSTREAM": getattr(checkout.module("algorithms"), name),
-        "NOTES": _notes(name),
-        "HPARAMS": COMMON | own,
+        "NOTES": _notes(name) + _notes_on_their_loop(),
+        "HPARAMS": COMMON | declared,
         "BF16": name not in _FLOAT32,
         "EVAL_BATCH": 64 if name in _BATCH_DEPENDENT else None,
     }

@@ -46,5 +46,9 @@ def add_lora(backbone: Backbone, rank: int) -> None:
     ]
     if not names:
         raise UserError(f"LoRA needs a transformer, and {backbone.name!r} has no such attention.")
+    # Otherwise timm reads the weight of `qkv` without calling that layer, and so skips its update.
+    for module in inside:
+        if hasattr(module, "qkv_bias_separate"):
+            module.qkv_bias_separate = True  # type: ignore[assignment]
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=names)
     peft.inject_adapter_in_model(config, backbone.body)

@@ -99,13 +99,14 @@ class Experiment:
         self.start = _checksum(self.algorithm.predictor())
         self._start_sums = _weight_sums(self.algorithm.predictor())
         self._has_met_empty_domain = False
+        self.algorithm.steps_per_epoch = self.schedule.steps_per_epoch
+        self.algorithm.steps_per_run = self.schedule.steps
         self.algorithm.check_length(self.schedule.steps)
         if hparams["sma"] and self.schedule.steps < hparams["sma_start"]:
             raise UserError(
                 f"The run has {self.schedule.steps} steps, so it would end before its average "
                 f"begins. Lower sma_start from {hparams['sma_start']}."
             )
-        self.algorithm.steps_per_epoch = self.schedule.steps_per_epoch
         self.algorithm.synchronise = False
         set_precision(self.algorithm.to(device).train(), precision)
         self.optimization = Optimization(self.algorithm, self.schedule.steps, self.spec.hparams)

@@ -1,13 +1,17 @@
 """A head from text, the zero-shot row and LoRA, on real weights and images."""
 
+import functools
+
 import numpy as np
 import pytest
+import timm
 import torch
 from helpers import PLUGIN, lacking, records, weights
 from PIL import Image
 from torch.testing import assert_close
 
 import dgfreq
+from dgfreq.algorithms import ERM
 
 CLIP = "vit_base_patch16_clip_224.openai"
 
@@ -52,3 +56,23 @@ def test_lora_trains_its_own_weights_and_the_head_alone(call, tmp_path, backbone
     assert changed == {name for name in first if "lora_" in name or "classifier" in name}
     assert sum("lora_A" in name for name in changed) == 24
     assert dgfreq.load(tmp_path, "last")(torch.rand(1, 3, 16, 16)).shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "backbone",
+    [
+        "eva02_tiny_patch14_224",
+        "beit_base_patch16_224",
+        "swinv2_tiny_window8_256",
+        "vit_small_patch16_dinov3_qkvb",
+    ],
+)
+def test_every_lora_update_gets_a_gradient(monkeypatch, backbone):
+    shallow = {"depths": (1, 1, 1, 1)} if "swin" in backbone else {"depth": 1}
+    monkeypatch.setattr(timm, "create_model", functools.partial(timm.create_model, **shallow))
+    hparams = {"backbone": backbone, "pretrained": False, "trainable": "lora"}
+    method = ERM((3, 32, 32), 2, 1, hparams)
+    method.backward([(torch.rand(2, 3, 32, 32), torch.arange(2))])
+    trained = {name: p for name, p in method.named_parameters() if p.requires_grad}
+    assert any("qkv.lora_B" in name for name in trained)
+    assert [name for name, parameter in trained.items() if parameter.grad is None] == []

@@ -21,6 +21,8 @@ from dgfreq import fourier
 from dgfreq.algorithms import AFA, CIRL, FDA, PASTA, HybridAugment
 from dgfreq.algorithms.afa import with_waves
 from dgfreq.algorithms.cirl import factorization_loss
+from dgfreq.spec import RunSpec, Site
+from dgfreq.training.settings import Settings
 
 
 def build(cls, **hparams):
@@ -81,14 +83,14 @@ def test_fda_trains_on_those_images(batch):
 def test_pasta_is_its_authors(batch, size):
     image = batch[0][0, :, :size, :size]
     np.random.seed(0)
-    expected = theirs("PASTA_PATH", "pasta.ipynb").PASTA(3.0, 0.25, 2)(image)
+    expected = theirs("PASTA_PATH", "pasta.ipynb").PASTA(10.0, 0.5, 1)(image)
     normal = torch.from_numpy(np.random.RandomState(0).normal(size=(1, 3, size, size)))
     assert_close(build(PASTA).perturbed(image[None], normal)[0], expected)
 
 
 def test_pasta_spreads_each_amplitude_by_its_frequency():
     faint = 0.5 + 1e-4 * torch.randn(1, 3, 32, 32).double().expand(300, -1, -1, -1)
-    algorithm = build(PASTA, pasta_beta=0.0, backbone="convnet")
+    algorithm = build(PASTA, pasta_alpha=3.0, pasta_beta=0.0, pasta_k=2.0, backbone="convnet")
     (seen,) = seen_by(algorithm, (faint, torch.zeros(300).long()))
     gains = (torch.fft.fft2(seen) / torch.fft.fft2(faint)).real
     for cycles in (4, 12):
@@ -221,3 +223,30 @@ def test_each_trains_a_transformer_and_stores_only_its_network(call, tmp_path, n
     call("train", *flags, "--hparams", hparams, "--output_dir", tmp_path)
     assert np.isfinite(records(tmp_path)[-1]["loss"])
     assert {key.partition(".")[0] for key in weights(tmp_path)} == {"network"}
+
+
+@pytest.mark.parametrize(("steps_per_epoch", "first_masked"), [(42, 252), (1200, 2501)])
+def test_cirls_mask_starts_within_the_run(batch, steps_per_epoch, first_masked):
+    algorithm, calls = build(CIRL, backbone="convnet"), []
+    algorithm.steps_per_epoch, algorithm.steps_per_run = steps_per_epoch, 5001
+    algorithm.masker.register_forward_hook(lambda *_: calls.append(algorithm.steps))
+    algorithm.steps = first_masked - 1
+    algorithm.update([batch])
+    algorithm.update([batch])
+    assert calls == [first_masked - 1, first_masked, first_masked]  # To learn, and then to mask.
+
+
+@pytest.mark.parametrize(
+    ("name", "dataset", "expected"),
+    [
+        ("PASTA", "PACS", {"pasta_alpha": 10, "pasta_beta": 0.5, "pasta_k": 1}),
+        ("HybridAugment", "PACS", {"hybrid_prob": 0.6, "hybrid_apr_prob": 0.5, "hybrid_sigma": 1}),
+        ("HybridAugment", "CIFAR10", {"hybrid_apr_prob": 0.6, "hybrid_sigma": 0.5}),
+        ("MIRO", "PACS", {"miro_lambda": 0.01, "lr": 5e-5, "weight_decay": 0}),
+        ("MIRO", "VLCS", {"miro_lambda": 0.01, "resnet_dropout": 0}),
+        ("MIRO", "OfficeHome", {"miro_lambda": 0.1}),
+    ],
+)
+def test_draw_0_is_the_authors_setting(name, dataset, expected):
+    spec = RunSpec(dataset, name, (0,), "swad", {"swad": True})
+    assert expected.items() <= Settings.of(spec, Site(".")).hparams.items()
