@@ -153,8 +153,15 @@ def _records(
 
 
 def _renamer(names: Mapping[str, str]) -> Callable[[str], str]:
-    by_key = {key_of(old): new for old, new in names.items()}
-    return lambda value: names.get(value) or by_key.get(key_of(value)) or value
+    """An old name stands for its other spellings too, and a * in it for any text."""
+    patterns = {re.escape(key_of(old)).replace(r"\*", ".*"): new for old, new in names.items()}
+
+    @functools.cache
+    def rename(value: str) -> str:
+        matches = (new for old, new in patterns.items() if re.fullmatch(old, key_of(value)))
+        return names.get(value) or next(matches, value)
+
+    return rename
 
 
 def _rows(

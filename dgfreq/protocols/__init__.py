@@ -11,6 +11,7 @@ from dgfreq.protocols.recipes import (
     RECIPES,
     Defaults,
     domainbed_defaults,
+    given_defaults,
     paper_defaults,
     swad_defaults,
 )
@@ -114,7 +115,16 @@ SWAD = dataclasses.replace(
     evaluates_often=True,
     steps={"DomainNet": 15001},
 )
-PROTOCOLS = {protocol.name: protocol for protocol in (DOMAINBED, PAPER, SWAD)}
+GIVEN = dataclasses.replace(
+    PAPER,
+    name="given",
+    validates_single_source=True,
+    by_epochs=False,
+    last_wins_tie=False,
+    defaults=given_defaults,
+    data_gives_roles=True,
+)
+PROTOCOLS = {protocol.name: protocol for protocol in (DOMAINBED, PAPER, SWAD, GIVEN)}
 
 
 def protocol_named(name: str) -> Protocol:

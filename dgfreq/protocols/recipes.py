@@ -67,6 +67,12 @@ def domainbed_defaults(dataset: Any, recipe: str) -> Defaults:
     return search, defaults
 
 
+def given_defaults(dataset: Any, recipe: str) -> Defaults:
+    search, defaults = domainbed_defaults(dataset, recipe)
+    most = Fixed(default=8, positive=True, doc="The most domains that a step draws from.")
+    return search | {"domains_per_step": most}, defaults
+
+
 def paper_defaults(dataset: Any, recipe: str) -> Defaults:
     defaults = _SGD | RECIPES[recipe]
     centre = math.log10(defaults["lr"])

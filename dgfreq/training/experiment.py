@@ -91,7 +91,7 @@ class Experiment:
             spec = self.spec
             self.start_seed = seed_hash(spec.dataset, list(spec.test_envs), spec.trial_seed)
         _seed_globals(self.start_seed, device)
-        shape, sources = settings.dataset.input_shape, len(self.splits.sources)
+        shape, sources = settings.dataset.input_shape, len(self.splits.training)
         hparams = self.hparams
         if hparams["head_init"] == "text":
             hparams = hparams | {"class_names": [str(name) for name in data.classes]}
@@ -110,7 +110,7 @@ class Experiment:
         self.algorithm.synchronise = False
         set_precision(self.algorithm.to(device).train(), precision)
         self.optimization = Optimization(self.algorithm, self.schedule.steps, self.spec.hparams)
-        images = self.schedule.batch_size * (1 if self.schedule.pooled else sources)
+        images = self.schedule.images_per_step
         size = self.hparams["image_size"]
         self.batches = Batches(self.data, device, size, AUGMENTATIONS[name], images)
         # A faster way to take a step, if the run has one.

@@ -6,6 +6,7 @@ import numpy as np
 
 from dgfreq.errors import UserError
 from dgfreq.hparams import seed_hash
+from dgfreq.protocols import protocol_named
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import Splits
 
@@ -20,11 +21,20 @@ class Schedule:
         if settings.protocol.trial_seeds_training:
             self.seed = seed_hash(spec.seed, spec.trial_seed)
         self.batch_size: int = self.hparams["batch_size"]
-        self.sources = [splits.inside[env] for env in splits.sources]
+        self.sources = splits.training
         self.frequency = settings.evaluate_every
+        self.sizes = np.array([len(rows) for rows in self.sources])
+        self.drawn = min(len(self.sources), self.hparams.get("domains_per_step", math.inf))
+        skips_empty = any(protocol_named(name).by_epochs for name in settings.algorithm.PROTOCOLS)
+        if self.drawn < len(self.sources) and not skips_empty:
+            raise UserError(
+                f"{spec.algorithm} needs images of every domain in each step. Set domains_per_step "
+                f"to {len(self.sources)}, and lower batch_size to suit."
+            )
+        self.images_per_step = self.batch_size * (1 if self.pooled else self.drawn)
         if self.pooled:
             self.pool = np.concatenate(self.sources)
-            self.owner = np.repeat(np.arange(len(self.sources)), list(map(len, self.sources)))
+            self.owner = np.repeat(np.arange(len(self.sources)), self.sizes)
             self.steps_per_epoch: float = len(self.pool) // self.batch_size
             if not self.steps_per_epoch:
                 raise UserError(
@@ -33,7 +43,9 @@ class Schedule:
                 )
             self._shuffle = (-1, self.pool)
         else:
-            self.steps_per_epoch = min(len(rows) / self.batch_size for rows in splits.inside)
+            self.steps_per_epoch = min(filter(None, map(len, splits.inside))) / self.batch_size
+            if settings.protocol.data_gives_roles:
+                self.steps_per_epoch = int(self.sizes.sum()) / self.images_per_step
             balanced = self.hparams["class_balanced"]
             self.chances = [_balance(labels[rows]) if balanced else None for rows in self.sources]
         by_epochs = math.ceil(self.hparams["epochs"] * self.steps_per_epoch)
@@ -42,8 +54,13 @@ class Schedule:
     def batch(self, step: int, rng: np.random.Generator) -> list[np.ndarray]:
         """The rows to train on, for every source domain in order. Some may have none."""
         if not self.pooled:
-            pairs = zip(self.sources, self.chances, strict=True)
-            return [rng.choice(rows, self.batch_size, p=chances) for rows, chances in pairs]
+            count, parts = len(self.sources), [rows[:0] for rows in self.sources]
+            drawn = np.arange(count)
+            if self.drawn < count:  # By size, or a domain of one image would be learnt by heart.
+                drawn = rng.choice(count, self.drawn, False, self.sizes / self.sizes.sum())
+            for n in drawn:
+                parts[n] = rng.choice(self.sources[n], self.batch_size, p=self.chances[n])
+            return parts
         epoch, place = divmod(step, int(self.steps_per_epoch))
         if self._shuffle[0] != epoch:
             shuffler = np.random.default_rng([self.seed, epoch, 1])

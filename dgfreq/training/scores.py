@@ -185,7 +185,7 @@ def sample(rows: np.ndarray, count: int) -> np.ndarray:
 def probe_gradients(experiment: Experiment, stop: Any) -> list[dict[str, Any]]:
     """The gradient spectrum of each domain's held-out images."""
     model, data, spectra = experiment.algorithm, experiment.data, []
-    for env, domain in enumerate(experiment.settings.dataset.domain_names()):
+    for env, domain in enumerate(experiment.splits.names):
         rows = sample(experiment.splits.held_out(env), experiment.spec.gradient_probe)
         if len(rows):
             labelled = (

@@ -1,15 +1,22 @@
 """Studies as they are published: descriptions, subjects, given splits and validation domains."""
 
+import collections
 import re
+import shutil
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from helpers import ROOT
 
 from dgfreq import datasets as D
 from dgfreq.errors import DatasetError, UserError
 from dgfreq.files import digest
-from dgfreq.spec import RunSpec
+from dgfreq.spec import RunSpec, Site
+from dgfreq.training.experiment import Experiment
+from dgfreq.training.settings import Settings
 from dgfreq.training.splits import describe_splits, make_splits, stored_splits
 
 SMALL = {"backbone": "convnet", "image_size": 16, "batch_size": 4}
@@ -233,3 +240,87 @@ def test_a_domain_of_val_images_selects_and_never_trains(tmp_path, fields):
     assert re.search(r"b +validation +- +42", describe_splits(dataset, data, [splits]))
     with pytest.raises(UserError, match="b is a validation domain"):
         split(table, 1, **fields)
+
+
+def cameras(root, count=40):
+    """Cameras of unequal size. Of every five, three train, one validates and one tests."""
+    roles = ("train", "train", "val", "train", "test")
+    rows = [
+        {"path": f"{camera}/{n}.png", "label": n % 2, "domain": camera, "split": roles[camera % 5]}
+        for camera in range(count)
+        for n in range(40 if camera == 0 else 4)
+    ]
+    return study(root, rows)
+
+
+def test_under_given_a_step_draws_from_a_few_domains_that_keep_their_places(tmp_path):
+    spec = RunSpec("Folder", "ERM", (0,), "given", SMALL | {"domains_per_step": 3}, steps=50)
+    settings = Settings.of(spec, Site(str(cameras(tmp_path))))
+    data = settings.dataset.load()
+    experiment = Experiment(settings, data, torch.device("cpu"), "fp32")
+    seen = collections.Counter()
+    for step in range(50):
+        draw = experiment.draw(step)
+        assert (len(draw.counts), sorted(filter(None, draw.counts))) == (24, [4, 4, 4])
+        places = np.repeat(range(24), draw.counts)
+        seen.update(set(zip(places, data.domain_numbers[draw.rows], strict=True)))
+    assert len({place for place, _ in seen}) == len({domain for _, domain in seen}) == len(seen)
+    assert all(int(settings.dataset.domain_names()[d]) % 5 in (0, 1, 3) for _, d in seen)
+    assert seen[0, 0] > 25  # The large camera is in most steps.
+    assert (experiment.algorithm.num_domains, experiment.schedule.steps_per_epoch) == (24, 11)
+
+
+def test_given_needs_test_images(tmp_path):
+    with pytest.raises(UserError, match="the data says what trains"):
+        split(study(tmp_path), protocol="given")
+
+
+def wilds_metadata(name):
+    """Made-up metadata, with what the `wilds` package makes of it: path, label, domain, split."""
+    n = np.arange(120)
+    if name == "camelyon17":
+        columns = {"patient": [f"{p:03}" for p in n // 12], "node": n % 3, "x_coord": 32 * n}
+        columns |= {"y_coord": n, "tumor": n % 2, "slide": n // 4, "center": n // 24}
+        table = pd.DataFrame(columns | {"split": (n % 5 == 0).astype(int)})
+        pattern = "patches/patient_{0}_node_{1}/patch_patient_{0}_node_{1}_x_{2}_y_{3}.png"
+        paths = [pattern.format(*row) for row in table.values]
+        splits = np.where(n % 5, "train", "id_val").astype(object)
+        splits[24:48], splits[48:72] = "val", "test"
+        return table, list(zip(paths, n % 2, n // 24, splits, strict=True))
+    splits = np.array(["train", "train", "id_val", "id_test"] * 20 + ["val"] * 20 + ["test"] * 20)
+    columns = {"split": splits, "location_remapped": n // 10, "location": 500 - n // 10}
+    columns |= {"sequence_remapped": n // 2, "y": n % 11, "category_id": 3 * (n % 11)}
+    table = pd.DataFrame(columns | {"datetime": "2013-06-05 05:44:19.000"})
+    table["filename"] = [f"{digest(int(number))}.jpg" for number in n]
+    return table, list(zip("train/" + table["filename"], n % 11, n // 10, splits, strict=True))
+
+
+@pytest.mark.parametrize("folder", ["camelyon17_v1.0", "iwildcam_v2.0"])
+def test_the_descriptions_of_wilds_give_its_splits(tmp_path, folder):
+    name, root = folder.partition("_")[0], tmp_path / folder
+    table, expected = wilds_metadata(name)
+    put(root, [path for path, *_ in expected])
+    table.to_csv(root / "metadata.csv")
+    dataset, data, splits = split(shutil.copy(ROOT / "datasets" / f"{name}.toml", root), 0, "given")
+    domains = np.array(dataset.domain_names(), int)[data.domain_numbers]
+    sides = {"train": splits.inside[1], "val": splits.outside[1], "test": splits.inside[0]}
+    found = {(data.names[r], data.labels[r], domains[r], s) for s in sides for r in sides[s]}
+    assert found == {row for row in expected if row[3] in sides}
+    assert not {"subject_leak", "validation_leak"} & set(splits.caveats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["camelyon17_v1.0", "iwildcam_v2.0"])
+def test_wilds_makes_that_of_the_metadata(domainbed, tmp_path, monkeypatch, folder):
+    monkeypatch.setitem(sys.modules, "outdated", None)  # It would ask PyPI for a newer release.
+    import wilds  # It comes with the extra `domainbed`.
+
+    name, _, version = folder.partition("_")
+    table, expected = wilds_metadata(name)
+    put(tmp_path / folder, [f"RELEASE_{version}.txt"])
+    table.to_csv(tmp_path / folder / "metadata.csv")
+    theirs = wilds.get_dataset(name, root_dir=tmp_path)
+    names = {number: split for split, number in theirs.split_dict.items()}
+    paths = [path if "/" in path else f"train/{path}" for path in theirs._input_array]
+    columns = theirs.y_array.tolist(), theirs.metadata_array[:, 0].tolist()
+    assert list(zip(paths, *columns, map(names.get, theirs.split_array), strict=True)) == expected
