@@ -1,4 +1,4 @@
-"""Score a model on a folder of images, or write its predictions for unlabelled ones."""
+"""Score a model on a folder or table of images, or write its predictions for unlabelled ones."""
 
 import argparse
 import json
@@ -27,6 +27,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=("text", "json"), default="text")
     add("--predictions", metavar="FILE.csv", help="default, without labels: predictions.csv")
     add("--unlabelled", action="store_true", help="do not take the folders' names for classes")
+    add(
+        "--class_map",
+        metavar="FILE.toml",
+        help="the model's classes for each of the data's; or numbers, or imagenet16",
+    )
     add("--skip_unknown_classes", action="store_true", help="leave out those that the model lacks")
     add("--allow_partial_data", action="store_true", help="read truncated files as far as they go")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -50,6 +55,7 @@ def main(argv: Sequence[str] | None) -> int:
 
     from dgfreq.datasets.loose import LooseImages
     from dgfreq.inference import models, scoring
+    from dgfreq.inference.classes import ClassMatch, read_class_map
     from dgfreq.networks.modes import set_precision
     from dgfreq.reporting.formats import to_csv
     from dgfreq.training import hardware
@@ -60,26 +66,32 @@ def main(argv: Sequence[str] | None) -> int:
     set_precision(model, hardware.choose_precision(args.precision, device))
     classes = models.class_names(model, args.run, args.classes)
     labels = models.labels_by_key(model, classes)
+    mapped = read_class_map(args.class_map, labels, len(classes)) if args.class_map else {}
+    known = {key: (label,) for key, label in labels.items()} | mapped
     size = {"image_size": model.input_shape[1]}
     folder = LooseImages(args.data_dir, size, args.allow_partial_data)
     if not args.unlabelled:
-        folder.find_classes(labels)
+        folder.find_classes(known)
     if folder.is_labelled:
-        scoring.keep_known_classes(folder, labels, args.skip_unknown_classes)
+        match = scoring.match_classes(folder, known, classes, args.skip_unknown_classes)
+    else:
+        match = ClassMatch(mapped, classes)
     file = _predictions_file(args.predictions, folder.is_labelled)
 
-    table = scoring.predictions(model, classes, labels, folder)
-    result: dict[str, Any] = {"images": len(table)}
+    data = folder.load()
+    logits = scoring.logits_by_domain(model, data)
+    result: dict[str, Any] = {"images": len(logits)}
     if folder.is_labelled:
-        result = scoring.accuracies(table)
+        result = scoring.scores_of(folder, data, logits, match)
     if file:
+        table = scoring.prediction_table(folder, data, logits, match)
         write_bytes(file, to_csv(table.to_dict("records"), list(table.columns)).encode())
         result["predictions"] = str(file)
     if args.format == "json":
         print(json.dumps(result | {"notes": folder.notes}, indent=1))
         return 0
     if folder.is_labelled:
-        print(scoring.accuracies_text(result))
+        print(scoring.scores_text(result))
     for note in folder.notes:
         print(f"note: {note}")
     if file:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dgfreq import cli
+from dgfreq.errors import UserError
 from dgfreq.registry import load_plugins
 
 
@@ -16,12 +17,13 @@ def main(argv: Sequence[str] | None) -> int:
     parser.add_argument("--output_dir", required=True, help="the folder to write")
     args = parser.parse_args(argv)
 
-    from dgfreq.inference.models import class_names
+    from dgfreq.inference.models import class_names, open_model
     from dgfreq.inference.timm_folder import check_exportable, export
-    from dgfreq.training.checkpoints import load
 
     load_plugins(args.plugins or ())
-    model, folder = load(args.run, args.checkpoint), Path(args.output_dir).expanduser()
+    if not Path(args.run).expanduser().exists():
+        raise UserError(f"There is no run or checkpoint {args.run}.")
+    model, folder = open_model(args.run, args.checkpoint), Path(args.output_dir).expanduser()
     check_exportable(model, folder)
     export(model, class_names(model, args.run, args.classes), folder)
     name = f"local-dir:{folder}"

@@ -86,6 +86,17 @@ class Metric:
         """The value, or NaN where it is not defined."""
         raise NotImplementedError
 
+    @property
+    def scale(self) -> int:
+        return 100 if self.PERCENT else 1
+
+    @property
+    def digits(self) -> int:
+        return 1 if self.PERCENT else 3
+
+    def text(self, value: float) -> str:
+        return f"{self.scale * value:.{self.digits}f}"
+
 
 def metric_named(name: str) -> Metric:
     metric = METRICS.get(name)()

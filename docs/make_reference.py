@@ -11,12 +11,13 @@ from typing import Any
 
 # The public names of each module. None stands for its `__all__`.
 PUBLIC = {
-    "dgfreq": ["load"],
+    "dgfreq": ["load", "predictions"],
     "dgfreq.registry": ["Registry"],
     "dgfreq.algorithms": ["Algorithm"],
     "dgfreq.hparams": ["HParam", "Fixed", "Uniform", "LogUniform", "Choice"],
     "dgfreq.datasets": ["Dataset", "ImageFolderDomains", "Data", "Domain", "Source"],
     "dgfreq.training.callbacks": ["Callback"],
+    "dgfreq.metrics": ["Metric", "Predictions"],
     "dgfreq.fourier": None,
     "dgfreq.reporting": None,
     "dgfreq.analysis": None,
@@ -27,6 +28,7 @@ PUBLIC = {
 _INTERNAL = """
     holding_varying other_optimizers frozen_weights weights_to_predict load_weights tolerate
     spellings read_domains published_sizes list_places lists label_of_class draw search check
+    all_classes joined scale digits
 """.split()
 _HEADING = """\
 # Python reference

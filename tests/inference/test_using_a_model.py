@@ -12,9 +12,12 @@ import timm
 import torch
 from helpers import PLUGIN, assert_same_run, cli, records, stop_at, write_plugin
 from PIL import Image
+from sklearn.metrics import f1_score, log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchvision import transforms as T
 
 import dgfreq
+from dgfreq.metrics import METRICS
 from dgfreq.registry import CALLBACKS
 from dgfreq.training.callbacks import Callback
 
@@ -75,6 +78,118 @@ def test_evaluate_gives_the_recorded_accuracy_and_matches_classes_by_name(call, 
     )
 
 
+def logits_of(run, paths):
+    transform = T.Compose([T.Resize((32, 32)), T.ToTensor()])
+    images = torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
+    return dgfreq.load(run)(images).detach().double()
+
+
+def test_some_of_a_models_classes_give_both_figures_each_named(call, trained, tmp_path):
+    names = dgfreq.load(trained / "run").classes
+    for name in ("dog", "guitar", "horse"):
+        shutil.copytree(trained / "data" / "photo" / name, tmp_path / name)
+    paths = sorted(tmp_path.glob("*/*"))
+    labels = np.array([names.index(path.parent.name) for path in paths])
+    logits, present = logits_of(trained / "run", paths), np.unique(labels)
+    scores, predicted = evaluate(call, trained / "run", tmp_path), logits.argmax(1).numpy()
+    assert scores["accuracy"] == pytest.approx(np.mean(predicted == labels), abs=0.02)
+    f1 = f1_score(labels, predicted, labels=present, average="macro")
+    assert scores["macro_f1"] == pytest.approx(f1, abs=0.02)
+    nll = log_loss(labels, logits.softmax(1), labels=range(7))
+    assert scores["nll"] == pytest.approx(nll, abs=0.01)
+    narrowed = np.mean(present[logits[:, present].argmax(1)] == labels)
+    assert scores["among_present_classes"]["accuracy"] == pytest.approx(narrowed, abs=0.02)
+    assert narrowed > scores["accuracy"] + 0.05 and scores.keys() >= set(METRICS.names())
+    text = call("evaluate", trained / "run", "--data_dir", tmp_path)
+    assert "Among all 7 classes" in text and "Among the 3 present" in text
+
+
+def test_a_map_gives_coarser_numbered_or_renamed_folders_their_classes(call, trained, tmp_path):
+    run, names = trained / "run", dgfreq.load(trained / "run").classes
+    for domain, spelling in (("photo", "hound"), ("sketch", "dog")):
+        for label, name in enumerate(names):
+            source = trained / "data" / domain / name
+            shutil.copytree(source, tmp_path / "plain" / domain / name)
+            shutil.copytree(source, tmp_path / "numbered" / domain / str(label))
+            shutil.copytree(source, tmp_path / "renamed" / domain / name.replace("dog", spelling))
+    expected = evaluate(call, run, tmp_path / "plain")
+    flags = "--data_dir", tmp_path / "numbered", "--skip_unknown_classes"
+    message = call("evaluate", run, *flags, status=1)
+    assert "--class_map numbers" in message and "--skip_unknown_classes" not in message
+    numbered = evaluate(call, run, tmp_path / "numbered", "--class_map", "numbers")
+    assert numbered == expected
+
+    (file := tmp_path / "map.toml").write_text('Hound = "dog"')
+    renamed = evaluate(call, run, tmp_path / "renamed", "--class_map", file)
+    assert renamed["classes"] == expected["classes"]
+    assert renamed["worst_group"] == expected["worst_group"]
+
+    animals = [names.index(name) for name in ("dog", "elephant", "giraffe", "horse")]
+    for folder, name in (("animal", "horse"), ("guitar", "guitar")):
+        shutil.copytree(trained / "data" / "photo" / name, tmp_path / "coarse" / folder)
+    file.write_text(f'animal = ["dog", "Elephant", {animals[2]}, "horse"]')
+    scores = evaluate(call, run, tmp_path / "coarse", "--class_map", file)
+    probabilities = logits_of(run, sorted(tmp_path.glob("coarse/*/*"))).softmax(1)
+    animal, guitar = probabilities[:, animals], probabilities[:, names.index("guitar")]
+    nll = -torch.cat([animal.sum(1)[:20], guitar[20:]]).log().mean().item()
+    assert scores["nll"] == pytest.approx(nll, abs=0.01) and scores["model_classes"] == 4
+    hits = (animal.mean(1) > guitar) == (torch.arange(40) < 20)
+    accuracy = scores["among_present_classes"]["accuracy"]
+    assert accuracy == pytest.approx(hits.numpy().mean(), abs=0.03)
+    for text, cause in {
+        'animal = ["dog", "guitar"]': "both stand for",
+        'animal = "dgo"': "Did you mean 'dog'",
+        "animal = 7": "from 0 to 6",
+        "animal = []": "one class",
+        'animal = "dog"\nAnimal = "horse"': "one class",
+        "animal: dog": "not valid TOML",
+    }.items():
+        file.write_text(text)
+        flags = "--data_dir", tmp_path / "coarse", "--class_map", file
+        assert cause in call("evaluate", run, *flags, status=1)
+
+
+def test_numbered_domains_are_not_taken_for_numbered_classes(call, trained, tmp_path):
+    run, names = trained / "run", dgfreq.load(trained / "run").classes
+    for number, domain in enumerate(("photo", "sketch")):
+        for label in range(3):
+            source = trained / "data" / domain / names[label]
+            shutil.copytree(source, tmp_path / "named" / domain / str(label))
+            shutil.copytree(source, tmp_path / "numbered" / str(number) / str(label))
+    named, numbered = (
+        evaluate(call, run, tmp_path / folder, "--classes", *range(7))
+        for folder in ("named", "numbered")
+    )
+    assert named["classes"] == numbered["classes"] and list(numbered["domains"]) == ["0", "1"]
+
+
+def test_a_table_is_scored_by_its_splits_and_groups(call, trained, tmp_path):
+    paths = sorted(trained.glob("data/photo/*/*"))
+    table = pd.DataFrame({"path": paths, "label": [path.parent.name for path in paths]})
+    table = table.assign(domain="photo", split=["train", "test"] * 70, group=list("abcdefg") * 20)
+    table.to_csv(file := tmp_path / "table.csv", index=False)
+    scores = evaluate(call, trained / "run", file, "--predictions", tmp_path / "p.csv")
+    predicted = pd.read_csv(tmp_path / "p.csv").set_index("path")["predicted"]
+    hits = table["label"] == predicted[list(map(str, paths))].to_numpy()
+    assert scores["worst_group"] == pytest.approx(hits.groupby(table["group"]).mean().min())
+    by_split = {name: part["accuracy"] for name, part in scores["splits"].items()}
+    assert by_split == pytest.approx(hits.groupby(table["split"]).mean().to_dict())
+
+
+def test_an_export_in_a_runs_folder_hides_no_checkpoint(call, trained, tmp_path):
+    run, folder = shutil.copytree(trained / "run", tmp_path / "run"), trained / "data" / "sketch"
+    contents = torch.load(run / "last.pt", weights_only=True)
+    contents["weights"]["network.classifier.bias"][0] = 1e3
+    torch.save(contents | {"reference_output": None}, run / "step0.pt")
+    call("export", run, "--output_dir", run)
+    assert evaluate(call, run, folder, "--checkpoint", "step0")["accuracy"] == 1 / 7
+    exported = evaluate(call, run / "model.safetensors", folder)
+    assert exported["nll"] == pytest.approx(evaluate(call, run, folder)["nll"], 1e-3)
+    flags = run / "last.pt", "--checkpoint", "step0"
+    assert "is not one" in call("evaluate", *flags, "--data_dir", folder, status=1)
+    assert "is not one" in call("export", *flags, "--output_dir", tmp_path / "out", status=1)
+
+
 def test_unlabelled_images_get_the_predictions_of_plain_timm(call, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = trained / "data" / "photo" / "dog"
@@ -105,7 +220,7 @@ def test_a_checkpoint_without_names_takes_them_from_its_data(call, trained, tmp_
 
 
 @pytest.mark.parametrize(
-    "own",
+    "hparams",
     [
         {"backbone": "test_vit", "trainable": "lora", "normalization": "half"},
         {"backbone": "test_efficientnet", "normalization": "cifar"},
@@ -113,8 +228,8 @@ def test_a_checkpoint_without_names_takes_them_from_its_data(call, trained, tmp_
     ],
     ids=str,
 )
-def test_export_gives_the_same_logits(call, tmp_path, own):
-    call(*TINY, "--hparams", SMALL | own, "--output_dir", tmp_path / "run")
+def test_export_gives_the_same_logits(call, tmp_path, hparams):
+    call(*TINY, "--hparams", SMALL | hparams, "--output_dir", tmp_path / "run")
     call("export", tmp_path / "run", "--checkpoint", "last", "--output_dir", tmp_path / "out")
     plain = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval()
     mean, std = (torch.tensor(plain.pretrained_cfg[k])[:, None, None] for k in ("mean", "std"))
@@ -125,15 +240,15 @@ def test_export_gives_the_same_logits(call, tmp_path, own):
 
 
 @pytest.mark.parametrize(
-    ("own", "body", "message"),
+    ("hparams", "body", "message"),
     [
         ({"backbone": "convnet"}, "", "not one of timm's"),
         ({"nonlinear_classifier": True}, "", "several layers"),
         ({}, "def predict(self, x):\n    return self.network(x.flip(3))", "code of its own"),
     ],
 )
-def test_what_timm_cannot_express_is_refused(call, tmp_path, own, body, message):
-    flags = "--hparams", SMALL | {"backbone": "test_resnet"} | own, "--steps", 1
+def test_what_timm_cannot_express_is_refused(call, tmp_path, hparams, body, message):
+    flags = "--hparams", SMALL | {"backbone": "test_resnet"} | hparams, "--steps", 1
     if body:
         flags += "--algorithm", "Mirrored", *write_plugin(tmp_path / "m.py", "Mirrored", body)
     call(*TINY, *flags, "--output_dir", tmp_path / "run")
@@ -172,7 +287,7 @@ def test_a_resumed_run_continues_its_curves_and_logging_changes_nothing(
     assert [event.step for event in losses] == list(range(6))
     assert (losses[3].value + losses[4].value) / 2 == pytest.approx(recorded[2]["loss"])
     accuracies = {event.step: event.value for event in events.Scalars("eval/a_in_acc")}
-    assert accuracies == pytest.approx({own["step"]: own["env0_in_acc"] for own in recorded})
+    assert accuracies == pytest.approx({line["step"]: line["env0_in_acc"] for line in recorded})
 
 
 def test_a_failing_callback_is_dropped(call, tmp_path, monkeypatch):
