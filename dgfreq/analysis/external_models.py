@@ -28,9 +28,9 @@ def given_models(
 ) -> list[Subject]:
     """Open the models. If one lacks a class of the folder, own predictions serve as labels."""
     if not site.data_dir:
-        raise UserError("--model needs --data_dir, a folder of images.")
+        raise UserError("--model needs --data_dir, a folder or a table of images.")
     folder = LooseImages(site.data_dir)
-    folder.files  # noqa: B018 (An empty folder is refused before any weights are fetched.)
+    folder.classes  # noqa: B018 (An empty folder is refused before any weights are fetched.)
     places = dict(_place(source, last) for source in sources)
     models = {}
     for place, checkpoint in places.items():
@@ -42,7 +42,7 @@ def given_models(
         classes = class_names(model, checkpoint)
         models[place] = tuple(model.input_shape), classes, labels_by_key(model, classes)
     folder.find_classes({key for *_, labels in models.values() for key in labels})
-    present = {key_of(folder.class_of(image)) for image in folder.files}
+    present = set(map(key_of, folder.classes))
     own_predictions = not all(present <= labels.keys() for *_, labels in models.values())
 
     names, subjects = distinct_names(places), []

@@ -6,6 +6,7 @@ import io
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -71,8 +72,8 @@ def _lines(file: Path, wanted: set[str]) -> tuple[list[str], Iterator[tuple[int,
     """The header and the numbered lines below it. Without the `wanted` keys, the likeliest."""
     if file.suffix.lower() == ".parquet":
         return parquet_lines(file)
-    if not file.is_file() or file.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise DatasetError(f'{file} is no table. It must be saved as "CSV UTF-8", or as Parquet.')
+    if file.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise DatasetError(f'{file} is a workbook. Save its sheet as "CSV UTF-8".')
     text, candidates = read_text(file), []
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
@@ -173,6 +174,9 @@ def _rows(
     for line, fields in records:
         if key_of(split := split_of(fields.pop("split", ""))) in _UNUSED_SPLITS:
             continue
+        for name in ("label", "subject"):  # R's missing value, though a domain may be called so.
+            if fields.get(name) == "NA" and "NA" not in description.classes:
+                fields[name] = ""
         if empty := [name for name, value in fields.items() if not value and name != "subject"]:
             raise DatasetError(
                 f"{file}, line {line}: the {empty[0]} is empty or N/A. Fill or remove the row."
@@ -184,13 +188,14 @@ def _rows(
                 f"or name it in a description:\n  table = {file.name!r}\n  [splits]\n"
                 f"  {split!r} = 'train'"
             )
+        row.label = unicodedata.normalize("NFKC", row.label)
         twin = spellings.setdefault((key_of(row.domain), key_of(row.label)), row.label)
         if twin != row.label and not description.classes.keys() >= {twin, row.label}:
             raise DatasetError(
                 f"{file}, line {line}: the labels {twin} and {row.label} differ only in letter "
                 "case or separator. Spell them alike, or name both in a description's [classes]."
             )
-        row.label, row.subject = class_of(row.label), row.subject.casefold()
+        row.label = class_of(row.label)
         yield line, row
 
 
@@ -213,8 +218,11 @@ def read_table(source: Path, required: Sequence[str], notes: list[str]) -> Table
     table = Table(Path(os.path.abspath(source)).parent)
     domains: dict[str, Row] = {}  # By key, the first row.
     line_of: dict[str, int] = {}
+    subjects: dict[str, str] = {}  # The first spelling of each.
     for name, description in descriptions_in(source).items():
         file = table.folder / os.path.expanduser(description.table)
+        if not file.is_file():
+            raise DatasetError(f"{source} must name its table, and {file} is no file.")
         try:
             rows = dict(_rows(file, description, _records(file, description, required, notes)))
         except csv.Error as error:
@@ -238,6 +246,7 @@ def read_table(source: Path, required: Sequence[str], notes: list[str]) -> Table
                     f"empty, though other rows of {row.domain} have one. Write train, val or test."
                 )
             line_of[row.path], row.domain = line, first.domain
+            row.subject = subjects.setdefault(row.subject.casefold(), row.subject)
         table.rows += rows.values()
     table.rows.sort(key=lambda row: (os.path.basename(row.path), row.path))
     names = [domains[key].domain for key in sorted(domains)]

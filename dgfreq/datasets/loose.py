@@ -98,11 +98,6 @@ class LooseImages(Folder):
         self._found.rows = [row for row in rows if key_of(row.label) in keys]
         return len(rows) - len(self._found.rows)
 
-    files = property(lambda self: self.read_table().rows)
-
-    def class_of(self, row: Row) -> str:
-        return row.label
-
     def domain_names(self) -> list[str]:
         return list(self.read_table().domains)
 
