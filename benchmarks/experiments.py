@@ -15,7 +15,7 @@ from dgfreq.networks.modes import set_precision
 from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training import hardware, identity
-from dgfreq.training.acceleration import accelerate
+from dgfreq.training.acceleration import accelerate_updates, compile_augmentation
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.loop import Trainer
 from dgfreq.training.settings import Settings
@@ -39,7 +39,8 @@ def experiment(
     spec = RunSpec("PACS" if pacs else "MiniDigits", algorithm, (0,), "paper", hparams)
     settings = Settings.of(spec, Site(pacs and str(pacs), allow_partial_data=True))
     run = Experiment(settings, settings.dataset.load(), *tuned_device(setting))
-    accelerate(run, compile)
+    compile_augmentation(run, "on")
+    accelerate_updates(run, compile)
     return run
 
 

@@ -23,10 +23,10 @@ class Graph(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operations, self.before, self.generators = [], {}, [torch.default_generator]
+        self.operations, self.before, self.generators = [], {}, []
 
     def register_generator_state(self, generator):
-        self.generators.append(generator)
+        """Generators are found as they are used."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function is torch.ops.aten._local_scalar_dense.default:
@@ -34,6 +34,8 @@ class Graph(TorchDispatchMode):
         for storage in (tensor.untyped_storage() for tensor in tensors(args, kwargs)):
             if storage.data_ptr() not in self.before:
                 self.before[storage.data_ptr()] = storage, storage.clone()
+        generator = (kwargs or {}).get("generator") or torch.default_generator
+        self.generators.append((generator, generator.get_state()))
         result = function(*args, **kwargs or {})
         if tensors(args, kwargs, result) and not function.is_view:
             self.operations.append((function, args, kwargs or {}, result))
@@ -50,12 +52,11 @@ class Graph(TorchDispatchMode):
 
 @contextlib.contextmanager
 def recording(graph, stream):
-    states = [generator.get_state() for generator in graph.generators]
     with graph:
         yield
     for storage, before in graph.before.values():
         storage.copy_(before)
-    for generator, state in zip(graph.generators, states, strict=True):
+    for generator, state in reversed(graph.generators):
         generator.set_state(state)
 
 
@@ -72,11 +73,9 @@ def install(monkeypatch):
         "mem_get_info": lambda: (1, 1),
         "memory_reserved": lambda: 0,
     }
-    stand_ins |= dict.fromkeys(
-        ("Stream", "current_stream", "default_stream", "synchronize"), lambda: None
-    )
+    stand_ins |= dict.fromkeys(("Stream", "synchronize"), lambda: None)
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr(acceleration, "_graphs_work_on", lambda device: True)
+    monkeypatch.setattr(acceleration, "_is_gpu", lambda device: True)
     monkeypatch.setattr(experiment, "nearest_store", resident)
     monkeypatch.setattr(Graph, "replays", 0)

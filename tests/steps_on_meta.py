@@ -9,13 +9,18 @@ from dgfreq.networks import Featurizer
 from dgfreq.registry import ALGORITHMS
 
 META = torch.device("meta")
+COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
 
 class OneDevice(TorchDispatchMode):
     """The meta device lets host tensors mix with its own, where a GPU would not."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert len({own.device for own in tensors(args, kwargs) if own.ndim}) <= 1, function
+        inputs = tensors(args, kwargs)
+        assert len({tensor.device for tensor in inputs if tensor.ndim}) <= 1, function
+        # Steps after the first may be recorded, which refuses a copy of even one host number.
+        if function in COPIES and name in REPLAYED and step:
+            assert all(tensor.device == META for tensor in inputs), name
         return function(*args, **kwargs or {})
 
 
@@ -25,6 +30,7 @@ class MetaGenerator(torch.Generator):
 
 hparams = {"backbone": "convnet", "pretrained": False, "cdes_fit_steps": 1, "apr_variant": "sp"}
 classes = {name: ALGORITHMS.get(name) for name in ALGORITHMS.names()}
+REPLAYED = [name for name, cls in classes.items() if vars(cls).get("REPLAYABLE")]
 built = {name: cls((3, 32, 32), 10, 2, hparams) for name, cls in classes.items() if cls.TRAINS}
 Featurizer.autocast = lambda *_: torch.autocast("cpu", enabled=False)
 Algorithm.rng = MetaGenerator()

@@ -17,8 +17,8 @@ def random_jitter(strength: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
     for_amount, keys = uniform.split(4, dim=1)
     # Equal keys go by their place, so that no two operations share a turn.
     place = torch.arange(4, device=uniform.device)
-    own, other = keys[:, :, None], keys[:, None, :]
-    earlier = (other < own) | ((other == own) & (place < place[:, None]))
+    key, other = keys[:, :, None], keys[:, None, :]
+    earlier = (other < key) | ((other == key) & (place < place[:, None]))
     return strength * (2 * for_amount - 1), earlier.sum(2)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 _TRIES, _WIDEST = 10, 4 / 3
 # An area and an aspect for each try, and then the corner.
 BOX_DRAWS = 2 * _TRIES + 2
+Taps = tuple[Tensor, Tensor]
 
 
 def whole_boxes(sizes: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def random_boxes(sizes: Tensor, least_area: float, uniform: Tensor) -> Tensor:
     return torch.cat([corner, extent], dim=1)
 
 
-def _taps(start: Tensor, length: Tensor, longest: int, size: int) -> tuple[Tensor, Tensor]:
+def _taps(start: Tensor, length: Tensor, longest: int, size: int) -> Taps:
     """Source positions and weights, both (B, size, K), of Pillow's antialiased bilinear filter.
 
     K follows from `longest`, which no length exceeds, so that no shape depends on the draws.
@@ -60,33 +61,60 @@ def _taps(start: Tensor, length: Tensor, longest: int, size: int) -> tuple[Tenso
 def _blend_rows(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     """Weighted sums of a table's rows: a sparse product that every device does fast."""
     taps = index.shape[-1]
-    index, weight = (own.reshape(-1, taps).contiguous() for own in (index, weight))
+    index, weight = (part.reshape(-1, taps).contiguous() for part in (index, weight))
     return F.embedding_bag(index, table, per_sample_weights=weight, mode="sum")
 
 
-def resized_crop(pixels: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
+def _blend_last_axis(images: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Resample (B, C, H, W) images along W. A compiler never stores the K gathered copies."""
+    shape = (*images.shape[:3], *index.shape[1:])
+    taps = images[..., None].expand(*images.shape, shape[4])
+    gathered = taps.gather(3, index.long()[:, None, None].expand(shape))
+    return (gathered * weight[:, None, None]).sum(4)
+
+
+def resized_crop(
+    pixels: Tensor, boxes: Tensor, flips: Tensor, size: int, longest: int | None = None
+) -> Tensor:
     """Cut a box out of each uint8 (B, H, W, C) image, resize it, and mirror it where `flips`.
 
-    Returns (B, C, size, size) in [0, 1], as a view with the last two axes transposed.
+    Returns (B, C, size, size) in [0, 1].
+
+    Args:
+        longest: a bound on H and W. With it, compiled code does not depend on them.
     """
+    down = _taps(boxes[:, 0], boxes[:, 2], longest or pixels.shape[1], size)
+    across = _taps(boxes[:, 1], boxes[:, 3], longest or pixels.shape[2], size)
+    index, weight = (torch.where(flips[:, None, None], part.flip(1), part) for part in across)
+    if not torch.compiler.is_compiling():
+        return _resample_in_two_products(pixels, down, (index, weight), size)
+    columns = _blend_last_axis(pixels.permute(0, 3, 2, 1), down[0], down[1] / 255)
+    return _blend_last_axis(columns.transpose(2, 3), index, weight).clamp(0, 1)
+
+
+def _resample_in_two_products(pixels: Tensor, down: Taps, across: Taps, size: int) -> Tensor:
+    """Uncompiled, this is far faster than gathering. The result lies transposed in memory."""
     count, height, width, channels = pixels.shape
     image, planes = (
         torch.arange(number, dtype=torch.int32, device=pixels.device)[:, None, None]
         for number in (count, channels)
     )
-    index, weight = _taps(boxes[:, 0], boxes[:, 2], height, size)
+    index, weight = down
     table = pixels.reshape(count * height, width * channels).float()
     rows = _blend_rows(table, index + image * height, weight / 255)
 
-    index, weight = (
-        torch.where(flips[:, None, None], own.flip(1), own)
-        for own in _taps(boxes[:, 1], boxes[:, 3], width, size)
-    )
+    index, weight = across
     # Listing the columns channel by channel also separates the colour planes.
     index = ((index + image * width) * channels)[:, None] + planes
     table = rows.view(count, size, width * channels).transpose(1, 2).reshape(-1, size)
     columns = _blend_rows(table.contiguous(), index, weight[:, None].expand(index.shape))
     return columns.view(count, channels, size, size).clamp_(0, 1).transpose(2, 3)
+
+
+def resized(pixels: Tensor, size: int) -> Tensor:
+    """`resized_crop` of whole images of one size, in few operations, as suits a GPU."""
+    images = pixels.permute(0, 3, 1, 2) / 255
+    return F.interpolate(images, (size, size), mode="bilinear", antialias=True).clamp_(0, 1)
 
 
 def padded_crop(images: Tensor, corners: Tensor, padding: int, reflect: bool) -> Tensor:

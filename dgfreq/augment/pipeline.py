@@ -1,6 +1,6 @@
 """From a batch of stored pixels to the images that a network sees."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -48,14 +48,16 @@ def augment(
     size: int,
     augmentation: Augmentation,
     resize: bool = True,
+    longest: int | None = None,
 ) -> Tensor:
-    """A pure function of fixed shapes, which never waits for the host, and so can be compiled.
+    """A pure function, which never waits for the host, and so can be compiled.
 
     Args:
         pixels: (B, H, W, C), uint8. Each image lies in the top left corner of its slot.
         sizes: (B, 2), each image's height and width.
         uniform: from `draw_uniform`.
         resize: False if every image has the wanted size already.
+        longest: as in `resized_crop`.
 
     Returns:
         (B, C, size, size), float32, in [0, 1].
@@ -64,9 +66,9 @@ def augment(
     flips = for_flip[:, 0] < augmentation.flip
     if augmentation.crop_area:
         boxes = geometry.random_boxes(sizes, augmentation.crop_area, for_box)
-        images = geometry.resized_crop(pixels, boxes, flips, size)
+        images = geometry.resized_crop(pixels, boxes, flips, size, longest)
     elif resize:
-        images = geometry.resized_crop(pixels, geometry.whole_boxes(sizes), flips, size)
+        images = geometry.resized_crop(pixels, geometry.whole_boxes(sizes), flips, size, longest)
     else:
         images = pixels.permute(0, 3, 1, 2).contiguous() / 255
         if augmentation.flip:
@@ -74,8 +76,7 @@ def augment(
     if augmentation.jitter:
         amounts, turns = colour.random_jitter(augmentation.jitter, for_jitter)
         grey = for_grey[:, 0] < augmentation.grey
-        # The crop lies transposed in memory, and colours are quickest in that order.
-        images = colour.jitter(images.transpose(2, 3), amounts, turns, grey).transpose(2, 3)
+        images = colour.jitter(images, amounts, turns, grey)
     if augmentation.padding:
         corners = geometry.whole_numbers(for_padding, 2 * _PADDING)
         images = geometry.padded_crop(images, corners, _PADDING, augmentation.padding == "reflect")
@@ -89,8 +90,9 @@ def prepare(
     device: torch.device,
     augmentation: Augmentation = AUGMENTATIONS["none"],
     uniform: np.ndarray | None = None,
+    function: Callable[..., Tensor] = augment,
 ) -> Tensor:
-    """`augment` on `device`, a part at a time, for what a store's `fetch` gives."""
+    """`augment`, or a `function` like it, on `device`, a part at a time, for a store's batch."""
     count, resize = len(pixels), bool((sizes != size).any())
     uniform = draw_uniform(np.random.default_rng(0), count) if uniform is None else uniform
     if isinstance(pixels, np.ndarray | Tensor):
@@ -100,10 +102,14 @@ def prepare(
         channels = pixels[:1].shape[3]
     images = torch.empty(count, channels, size, size, device=device)
     most_pixels = _MOST_CPU_PIXELS if device.type == "cpu" else _MOST_GPU_PIXELS
+    only_resizes = resize and augmentation == AUGMENTATIONS["none"] and device.type != "cpu"
     for part in _parts(pixels, sizes, chunk_size(images), most_pixels):
         height, width = sizes[part].max(0)
         used = to_device(pixels[part], device)[:, :height, :width]
-        own_sizes, own_draws = (to_device(own[part], device) for own in (sizes, uniform))
         rows = part if isinstance(part, slice) else to_device(part, device)
-        images[rows] = augment(used, own_sizes, own_draws, size, augmentation, resize)
+        if only_resizes and (sizes[part] == (height, width)).all():
+            images[rows] = geometry.resized(used, size)
+        else:
+            inputs = used, to_device(sizes[part], device), to_device(uniform[part], device)
+            images[rows] = function(*inputs, size, augmentation, resize)
     return images

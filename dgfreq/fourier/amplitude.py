@@ -36,14 +36,16 @@ def mix_amplitude(
     images = widen(images)
     axes = (1, 2, 3) if across_channels else (2, 3)
 
-    def mix(own: Tensor, other: Tensor, share: Tensor) -> Tensor:
-        spectrum = torch.fft.rfftn(own, dim=axes).add_(_NUDGE)
+    def mix(image: Tensor, other: Tensor, share: Tensor) -> Tensor:
+        spectrum = torch.fft.rfftn(image, dim=axes).add_(_NUDGE)
         ratio = _magnitude(torch.fft.rfftn(other, dim=axes)) / _magnitude(spectrum)
         # A real gain keeps the phase without computing it.
         gain = ratio.mul_(share).add_(1 - share)
         # A half spectrum cannot tell an odd width from an even one, hence `s`.
-        return torch.fft.irfftn(spectrum * gain, s=own.shape[axes[0] :], dim=axes)
+        return torch.fft.irfftn(spectrum * gain, s=image.shape[axes[0] :], dim=axes)
 
+    if isinstance(weight, int | float):  # Made on the device, since a CUDA graph refuses a copy.
+        weight = images.new_full((), weight)
     shares = torch.as_tensor(weight).to(images, non_blocking=images.is_cuda).expand(len(images))
     return in_chunks(mix, images, widen(donors).to(images.dtype), shares[:, None, None, None])
 

@@ -12,13 +12,7 @@ from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
 from dgfreq.errors import UserError
 from dgfreq.protocols.inputs import Augmentation
-from dgfreq.training.resident import ResidentImages, gather
-
-# Beyond this many pixels in a batch, padding every image to the largest one costs too much.
-_MOST_PADDED = 2**27
-
-# From (B,) rows and their uniform draws, both on the device, to images and labels.
-OnDevice = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+from dgfreq.training.compiling import compiled
 
 
 class Draw(NamedTuple):
@@ -32,73 +26,59 @@ class Draw(NamedTuple):
         return list(zip(images.split(self.counts), labels.split(self.counts), strict=True))
 
 
-def _from_resident(
-    flat: Tensor,
-    layout: Tensor,
-    rows: Tensor,
-    uniform: Tensor,
-    slot: tuple[int, int, int],
-    size: int,
-    augmentation: Augmentation,
-    resize: bool,
-) -> Tensor:
-    own = layout[rows]
-    return augment(gather(flat, own, slot), own[:, 1:], uniform, size, augmentation, resize)
-
-
 class Batches:
-    """Args:
-    count: the number of images in a step.
+    """Attributes:
+    compiles: whether the augmentation is compiled. It turns false if that fails.
     """
 
     def __init__(
-        self, data: Data, device: torch.device, size: int, augmentation: Augmentation, count: int
+        self, data: Data, device: torch.device, size: int, augmentation: Augmentation
     ) -> None:
-        self.data, self.device, self.count = data, device, count
-        self.size, self.augmentation = size, augmentation
-        self._checked = device.type == "cpu"
+        self.data, self.device, self.size, self.augmentation = data, device, size, augmentation
+        self.compiles, self._checked = False, set[Any]()
 
-    def make(self, draw: Draw, on_device: OnDevice | None = None) -> tuple[Tensor, Tensor]:
-        if on_device:
-            return on_device(
-                to_device(draw.rows, self.device), to_device(draw.uniform, self.device)
-            )
+    def make(self, draw: Draw) -> tuple[Tensor, Tensor]:
         pixels, sizes = self.data.images.fetch(draw.rows)
-        if not self._checked:
-            self._check(pixels[:4], sizes[:4], draw.uniform[:4])
-        images = prepare(pixels, sizes, self.size, self.device, self.augmentation, draw.uniform)
-        return images, to_device(self.data.labels[draw.rows], self.device)
-
-    def _check(self, pixels: Any, sizes: np.ndarray, uniform: np.ndarray) -> None:
-        """A GPU must augment a few images as the CPU does, which the tests compare with Pillow."""
-        here, there = (
-            prepare(pixels, sizes, self.size, device, self.augmentation, uniform).cpu()
-            for device in (torch.device("cpu"), self.device)
+        settings = self.size, self.device, self.augmentation, draw.uniform, self._augment
+        return prepare(pixels, sizes, *settings), to_device(
+            self.data.labels[draw.rows], self.device
         )
-        # By the best two, since a draw on the border between two boxes may round either way.
-        if (here - there).abs().amax((1, 2, 3)).median() > 1e-3:
-            raise UserError(
-                f"This GPU augments images otherwise than the CPU, with torch {torch.__version__}. "
-                "Please report that, and use another version of torch or --device cpu."
-            )
-        self._checked = True
 
-    def on_device(self, wrap: Callable[..., Callable[..., Tensor]]) -> OnDevice | None:
-        """`make` with fixed shapes and no host work, if the pixels are on the device.
+    def _augment(self, pixels: Tensor, sizes: Tensor, uniform: Tensor, *settings: Any) -> Tensor:
+        if self.compiles:
+            try:
+                return self._compiled([pixels, sizes, uniform], *settings)
+            except Exception as error:  # The node may lack a compiler, or its card be too old.
+                self.compiles, reason = False, " ".join(str(error).split())[:200]
+                print(f"note: The augmentation goes on uncompiled. {reason}", flush=True)
+        if self.device.type == "cpu":
+            return augment(pixels, sizes, uniform, *settings)
+        return self._with_check(augment, [pixels, sizes, uniform], *settings)
 
-        Args:
-            wrap: applied to the pure function that makes the images, so that it can compile it.
-        """
-        store = self.data.images
-        if not isinstance(store, ResidentImages):
-            return None
-        height, width, channels = store.shapes.max(0).tolist()
-        if self.count * height * width > _MOST_PADDED:
-            return None
-        function, labels = wrap(_from_resident), to_device(self.data.labels, self.device)
-        resize = bool((store.shapes[:, :2] != self.size).any())
-        fixed = (height, width, channels), self.size, self.augmentation, resize
-        return lambda rows, uniform: (
-            function(store.flat, store.layout, rows, uniform, *fixed),
-            labels[rows],
-        )
+    def _compiled(self, inputs: list[Tensor], size: int, recipe: Any, resize: bool) -> Tensor:
+        """The code serves every batch size, and images up to 1.5, 3, 6 ... times `size`."""
+        longest = size * 3 // 2
+        while longest < max(inputs[0].shape[1:3]):
+            longest *= 2
+        inputs = [tensor.contiguous().detach() for tensor in inputs]  # Views would be told apart.
+        for tensor in inputs:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if resize:
+            torch._dynamo.maybe_mark_dynamic(inputs[0], [1, 2])
+        return self._with_check(compiled(augment), inputs, size, recipe, resize, longest)
+
+    def _with_check(
+        self, function: Callable[..., Tensor], inputs: list[Tensor], *settings: Any
+    ) -> Tensor:
+        """New code must augment a few images as the CPU does, which tests compare with Pillow."""
+        images = function(*inputs, *settings)
+        if settings not in self._checked:
+            expected = augment(*(tensor[:4].cpu() for tensor in inputs), *settings)  # type: ignore[call-arg]
+            # Use the median: one crop may round differently on a GPU.
+            if not (images[:4].cpu() - expected).abs().amax((1, 2, 3)).median() <= 1e-3:
+                raise UserError(
+                    f"With torch {torch.__version__}, this GPU augments images otherwise than the "
+                    "CPU. Please report that, and use another version of torch or --device cpu."
+                )
+            self._checked.add(settings)
+        return images

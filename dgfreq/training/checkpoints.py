@@ -30,17 +30,20 @@ def save(paths: Sequence[Path], contents: dict[str, Any]) -> None:
         write_bytes(path, buffer.getbuffer())
 
 
-def read(path: Path, device: torch.device | str = "cpu") -> dict[str, Any]:
+def read(path: Path) -> dict[str, Any]:
+    """A checkpoint's contents, on the CPU."""
     try:
         # torch does not check its archive's checksums, so a changed byte would pass as a weight.
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"bad checksum of {damaged}")
-        contents = torch.load(path, map_location=device, weights_only=True)
+        contents = torch.load(path, map_location="cpu", weights_only=True)
         check_version(contents["format_version"], path)
     except FileNotFoundError:
         raise UserError(f"There is no checkpoint {path}.") from None
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, KeyError) as error:
+        if "memory" in str(error):  # torch has no type for a host that runs out of it.
+            raise
         reason = str(error).partition("\n")[0][:100]
         raise UserError(f"{path} is damaged or not a dgfreq checkpoint ({reason}).") from None
     return contents
@@ -53,7 +56,7 @@ def model_contents(experiment: Experiment, step: int) -> dict[str, Any]:
     return {
         "algorithm": settings.spec.algorithm,
         "plain": isinstance(algorithm.predictor(), Network),
-        "plugin_files": [name for own in definitions if own for name in code_behind(own).files],
+        "plugin_files": [name for cls in definitions if cls for name in code_behind(cls).files],
         "step": step,
         "seed": experiment.start_seed,
         "input_shape": list(algorithm.input_shape),
@@ -98,7 +101,7 @@ def load(run: str | Path, checkpoint: str = "selected") -> nn.Module:
 
 def _rebuild(contents: dict[str, Any], path: Path) -> nn.Module:
     if members := contents.get("members"):
-        return Ensemble([_rebuild(own, path) for own in members], members[0]["num_classes"])
+        return Ensemble([_rebuild(member, path) for member in members], members[0]["num_classes"])
     # Format version 1 has no reference output. Later ones have None if the model draws at random.
     unchecked = "reference_output" not in contents
     expected: Any = contents.get("reference_output")

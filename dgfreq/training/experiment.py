@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -110,11 +110,9 @@ class Experiment:
         self.algorithm.synchronise = False
         set_precision(self.algorithm.to(device).train(), precision)
         self.optimization = Optimization(self.algorithm, self.schedule.steps, self.spec.hparams)
-        images = self.schedule.images_per_step
-        size = self.hparams["image_size"]
-        self.batches = Batches(self.data, device, size, AUGMENTATIONS[name], images)
-        # A faster way to take a step, if the run has one.
-        self.fast: Callable[[int], dict[str, Any]] | None = None
+        self.batches = Batches(self.data, device, self.hparams["image_size"], AUGMENTATIONS[name])
+        self.fast: Any = None  # A `FastUpdate`, if the run has one.
+        self.step_mode = "plain"  # How the latest step was taken.
 
     def _seeds(self, step: int, stream: int = 0) -> list[int]:
         entropy = [self.schedule.seed, step, 2 + stream]
@@ -148,12 +146,12 @@ class Experiment:
         return draw.by_domain(*self.batches.make(draw))
 
     def step(self, step: int) -> dict[str, Any]:
+        # The probe's steps compute other gradients than those that a fast step is made for.
+        fast = None if self.optimization.probes(step) else self.fast
         with self.optimization.at(step):
-            # The probe's steps compute other gradients than those that a fast step is made for.
-            if self.fast and not self.optimization.probes(step):
-                values = self.fast(step)
-            else:
-                values = self.update(self.minibatches(step))
+            values = (fast or self.update)(self.minibatches(step))
+        ways = ["augmentation compiled"] if self.batches.compiles else []
+        self.step_mode = ", ".join((fast.ways if fast else []) + ways) or "plain"
         if step == self.schedule.steps - 1 and self.algorithm.TRAINS and not self.has_moved():
             raise UserError(
                 f"The model's weights are the same after {counted(step + 1, 'step')} of "

@@ -7,7 +7,6 @@ import platform
 import torch
 
 from dgfreq.errors import UserError
-from dgfreq.spec import untried_gpu_paths
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -69,11 +68,12 @@ def choose_precision(wanted: str, device: torch.device, allowed: bool = True) ->
 
 
 def tune(device: torch.device) -> None:
-    """Process-wide settings, for processes that dgfreq's commands own."""
+    """Process-wide settings, for the processes of dgfreq's commands."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        # Trying cuDNN's algorithms takes seconds for each shape, and found none faster on an H100.
-        torch.backends.cudnn.benchmark = not untried_gpu_paths()
+        # The process may have trained another run.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     if platform.libc_ver()[0] == "glibc":
         # glibc unmaps large blocks when they are freed, so each step would fault all its
         # activations' pages in again. Keeping them is about a third faster on a CPU.

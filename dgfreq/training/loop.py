@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 from dgfreq.errors import Diverged, Interrupted, UserError
@@ -38,6 +39,7 @@ class TrainerState(msgspec.Struct):
         evaluated: the updates that were done when the last evaluation ended.
         logged: the sum and the count of each logged value since the last evaluation.
         update_seconds: the time spent in updates since then.
+        step_mode: how the latest step was taken.
     """
 
     step: int = 0
@@ -48,10 +50,15 @@ class TrainerState(msgspec.Struct):
     logged: dict[str, tuple[float, int]] = {}
     seconds: float = 0.0
     update_seconds: float = 0.0
+    step_mode: str = "plain"
 
 
 class Trainer:
-    """`resume.pt` is the truth. It is written first, and the other files are published from it."""
+    """`resume.pt` is the truth. It is written before any model, which is published from it.
+
+    Saving makes a GPU wait, so otherwise it goes by the clock. A run that is killed writes its
+    records since the last save again.
+    """
 
     def __init__(
         self,
@@ -70,6 +77,7 @@ class Trainer:
         self.callbacks = Callbacks(self.description, folder.path, site, log)
         self.state = TrainerState()
         self._unsettled: list[dict[str, Any]] = []
+        self._saved_at: tuple[int, int] | None = None
         self._clock = self._saved = self._reported = time.monotonic()
 
     def run(self) -> None:
@@ -101,6 +109,9 @@ class Trainer:
 
     def _update(self, step: int) -> None:
         self._unsettled.append(self.experiment.step(step))
+        if self.state.step_mode != self.experiment.step_mode:
+            self.state.step_mode = self.experiment.step_mode
+            self.log.info("From step %d: %s steps.", step, self.state.step_mode)
         self.averaging.after_step(step)
         self.state.step += 1
         if len(self._unsettled) >= _SETTLE_STEPS or self.experiment.device.type == "cpu":
@@ -136,6 +147,9 @@ class Trainer:
         self.state.update_seconds += self._tick()
 
     def _save(self) -> None:
+        """Only once at each point of the run, since SWAD's last evaluation changes the model."""
+        if self._saved_at == (point := (self.state.step, self.state.evaluated)):
+            return
         self._settle()
         self.callbacks.call("flush")
         contents = {
@@ -146,7 +160,7 @@ class Trainer:
         }
         checkpoints.save([self.folder.checkpoint("resume")], contents)
         self._report()
-        self._saved = time.monotonic()
+        self._saved, self._saved_at = time.monotonic(), point
         self._tick()
 
     def _frozen_sum(self) -> float:
@@ -155,7 +169,7 @@ class Trainer:
         return float(sum(weight.abs().sum(dtype=torch.float64) for weight in weights))
 
     def _restore(self) -> None:
-        contents = checkpoints.read(self.folder.checkpoint("resume"), self.experiment.device)
+        contents = checkpoints.read(self.folder.checkpoint("resume"))
         if contents["format_version"] == 1:
             upgrade_resume(contents, self.experiment.hparams)
         if not math.isclose(contents.get("frozen", self._frozen_sum()), self._frozen_sum()):
@@ -164,7 +178,11 @@ class Trainer:
                 "started with. Restore what `build` reads, or choose another --output_dir."
             )
         self.state = TrainerState(**contents["trainer"])
-        self.algorithm.load_training_state(contents["algorithm"])
+        saved, device = contents["algorithm"], self.experiment.device
+        # Optimisers move their state themselves, and keep Adam's step counts on the CPU.
+        for key in [key for key in saved if "optimizer" not in key]:
+            saved[key] = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), saved[key])
+        self.algorithm.load_training_state(saved)
         self.averaging.load_state_dict(contents["averaging"])
         self.log.info("Resuming after %d of %d steps.", self.state.step, self.schedule.steps)
         if self.state.evaluated == self.state.step:
@@ -174,18 +192,15 @@ class Trainer:
         state, experiment = self.state, self.experiment
         last = step == self.schedule.steps - 1
         self._settle()
-        saved = last or self.averaging.changes_the_model
-        if saved:
-            self._save()  # The last evaluation takes long.
         try:
             with self.averaging.reported_model():
                 probes = experiment.spec.gradient_probe
                 spectra = probe_gradients(experiment, self.stop) if probes else []
-                evaluation, is_recorded, last = self.averaging.evaluate(step, last, self.stop)
+                outcome = self.averaging.evaluate(step, last, self.stop, self._save)
         except Interrupted:
-            if not saved:
-                self._save()
+            self._save()
             raise
+        evaluation, is_recorded, last = outcome
         self._tick()
         scores, epoch = evaluation.scores, self.schedule.epoch(step)
         means = {name: total / count for name, (total, count) in state.logged.items()}
@@ -200,6 +215,7 @@ class Trainer:
                 step=self.schedule.steps - 1 if last else step,
                 epoch=epoch,
                 step_time=state.update_seconds / (state.step - state.evaluated),
+                step_mode=state.step_mode,
                 seconds=state.seconds,
                 mem_gb=_peak_memory(experiment.device),
             )
@@ -207,17 +223,23 @@ class Trainer:
         state.spectra += [{"step": step, "epoch": epoch} | spectrum for spectrum in spectra]
         state.evaluated, state.finished = state.step, last
         state.logged, state.update_seconds = {}, 0.0
-        self._save()
+        if self._checkpoints_due():
+            self._save()
         self._publish(evaluation.predictions)
+
+    def _checkpoints_due(self) -> list[str]:
+        """The names under which the model that has just been evaluated is kept."""
+        names = ["last"] if self.state.finished else []
+        if self.experiment.spec.save_model_every_checkpoint:
+            names.append(f"step{self.state.step - 1}")
+        if self.state.records and self._last_is_selected():
+            names.append("selected")
+        return names
 
     def _publish(self, predictions: dict[int, Predictions] | None = None) -> None:
         """Write what follows from the evaluation that has just ended. Safe to repeat."""
         state, spec, step = self.state, self.experiment.spec, self.state.step - 1
-        names = ["last"] if state.finished else []
-        if spec.save_model_every_checkpoint:
-            names.append(f"step{step}")
-        if state.records and self._last_is_selected():
-            names.append("selected")
+        names = self._checkpoints_due()
         if names and not spec.skip_model_save:
             with self.averaging.reported_model():
                 contents = checkpoints.model_contents(self.experiment, step)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +26,14 @@ def _images(shape: Sequence[int]) -> Tensor:
 
 def _logits(model: nn.Module, shape: Sequence[int], seed: int) -> Tensor:
     device = next(model.parameters(), torch.empty(0)).device
-    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with isolated(model, seed), in_float32(model), torch.no_grad(), exact:
-        return model(_images(shape).to(device)).detach().float().cpu()
+    # Not `cudnn.flags`, which raises once anybody has used this newer switch.
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        with isolated(model, seed), in_float32(model), torch.no_grad():
+            return model(_images(shape).to(device)).detach().float().cpu()
+    finally:
+        convolutions.fp32_precision = before
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:

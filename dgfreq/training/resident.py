@@ -6,24 +6,10 @@ from torch import Tensor
 
 from dgfreq.augment.transfer import to_device
 from dgfreq.datasets.stores import ArrayImages, Batch, ImageStore, RaggedImages, batch_of
-from dgfreq.files import digest
 
-# Of the GPU's free memory. The rest is for the model, and for other runs on the same card.
-_MOST = 0.1
+# The pixels may take a fifth of the free memory beyond what DomainBed's ResNet-50 needs.
+_SHARE, _FOR_THE_MODEL = 0.2, 11 * 2**30
 _UPLOAD_BYTES = 2**26
-# The latest dataset, so that a worker uploads it once for all of its runs.
-_UPLOADED: dict[str, "ResidentImages"] = {}
-
-
-def gather(flat: Tensor, layout: Tensor, slot: tuple[int, int, int]) -> Tensor:
-    """(B, *slot) pixels from each image's start in `flat`, height and width.
-
-    What a slot holds beside its image is arbitrary.
-    """
-    (height, width, channels), (start, own_height, own_width) = slot, layout[:, :, None].unbind(1)
-    lines = torch.minimum(torch.arange(height, device=flat.device), own_height - 1)
-    pixels = flat.unfold(0, width * channels, 1)[start + lines * own_width * channels]
-    return pixels.unflatten(2, (width, channels))
 
 
 class ResidentImages:
@@ -47,9 +33,12 @@ class ResidentImages:
         return batch_of(lambda chosen: self._slots(rows[chosen]), self.shapes[rows, :2])
 
     def _slots(self, rows: np.ndarray) -> Tensor:
+        """What a slot holds beside its image is arbitrary."""
         height, width, channels = self.shapes[rows].max(0).tolist()
-        layout = self.layout[to_device(rows, self.flat.device)]
-        return gather(self.flat, layout, (height, width, channels))
+        starts, heights, widths = self.layout[to_device(rows, self.flat.device), :, None].unbind(1)
+        lines = torch.minimum(torch.arange(height, device=self.flat.device), heights - 1)
+        pixels = self.flat.unfold(0, width * channels, 1)[starts + lines * widths * channels]
+        return pixels.unflatten(2, (width, channels))
 
 
 def as_ragged(store: ImageStore) -> RaggedImages | None:
@@ -65,11 +54,5 @@ def nearest_store(store: ImageStore, device: torch.device) -> ImageStore:
     """The same images on `device`, if that is a GPU with room to spare."""
     if device.type != "cuda" or not (source := as_ragged(store)):
         return store
-    key = digest(source.checksums.tobytes(), source.shapes.tobytes(), str(device))
-    if key not in _UPLOADED:
-        _UPLOADED.clear()
-        if source.flat.nbytes > _MOST * torch.cuda.mem_get_info(device)[0]:
-            return store
-        _UPLOADED[key] = ResidentImages(source, device)
-        torch.cuda.synchronize(device)  # Runs on other streams read them too.
-    return _UPLOADED[key]
+    room = _SHARE * (torch.cuda.mem_get_info(device)[0] - _FOR_THE_MODEL)
+    return ResidentImages(source, device) if source.flat.nbytes <= room else store

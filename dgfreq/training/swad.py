@@ -19,7 +19,7 @@ class Segment(NamedTuple):
 
 @dataclasses.dataclass
 class SwadState:
-    """What SWAD remembers between evaluations.
+    """What SWAD remembers between evaluations. Only `segment` takes room on a GPU.
 
     Attributes:
         segment, segment_steps: the running mean since the last evaluation, and its length.
@@ -60,7 +60,8 @@ class Swad:
         return vars(self.state) | {"recent": [tuple(segment) for segment in self.state.recent]}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.state = SwadState(**{**saved, "recent": [Segment(*own) for own in saved["recent"]]})
+        self.state = SwadState(**{**saved, "recent": [Segment(*row) for row in saved["recent"]]})
+        self.state.segment = [mean.to(self.parameters[0].device) for mean in self.state.segment]
 
     @torch.no_grad()
     def after_step(self) -> None:
@@ -70,7 +71,9 @@ class Swad:
 
     def close_segment(self, loss: float, step: int) -> None:
         state = self.state
-        state.recent.append(Segment(state.segment, loss, step))
+        if not state.segment_steps:  # The run was saved after closing it, and has resumed.
+            return
+        state.recent.append(Segment([mean.cpu() for mean in state.segment], loss, step))
         del state.recent[: -max(self.n_converge, self.n_tolerance)]
         state.segment, state.segment_steps = [], 0
         watched = state.recent[-self.n_tolerance :]

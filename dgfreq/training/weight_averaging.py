@@ -1,7 +1,7 @@
 """The trainer's one hook for reporting an average of the weights instead of the latest ones."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from dgfreq.metrics import metric_named
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.scores import Evaluation, evaluate, refit_batch_norm, selection_score
-from dgfreq.training.swad import Swad, running_mean
+from dgfreq.training.swad import Swad, SwadState, running_mean
 
 
 class Outcome(NamedTuple):
@@ -22,13 +22,7 @@ class Outcome(NamedTuple):
 
 
 class NoAveraging:
-    """Reports the latest weights.
-
-    Attributes:
-        changes_the_model: `evaluate` may do so for good, so the run must save before it.
-    """
-
-    changes_the_model = False
+    """Reports the latest weights."""
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
@@ -45,7 +39,8 @@ class NoAveraging:
         """A block in which the algorithm has the weights that are scored and saved."""
         yield
 
-    def evaluate(self, step: int, last: bool, stop: Any) -> Outcome:
+    def evaluate(self, step: int, last: bool, stop: Any, save: Callable[[], None]) -> Outcome:
+        """`save` must be called before the model is changed for good."""
         return Outcome(evaluate(self.experiment, stop, last), True, last)
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,8 +52,6 @@ class NoAveraging:
 
 class SwadAveraging(NoAveraging):
     """The run has one record, so that every selection rule takes the average."""
-
-    changes_the_model = True
 
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
@@ -76,12 +69,14 @@ class SwadAveraging(NoAveraging):
         score = selection_score(self.experiment, scores)
         return 1 - score if metric.HIGHER_IS_BETTER else -score
 
-    def evaluate(self, step: int, last: bool, stop: Any) -> Outcome:
+    def evaluate(self, step: int, last: bool, stop: Any, save: Callable[[], None]) -> Outcome:
         evaluation = evaluate(self.experiment, stop, last=False, targets=False)
         self.swad.close_segment(self._loss(evaluation.scores), step)
         if not (last or self.swad.state.overfitted):
             return Outcome(evaluation, False, False)
+        save()
         window = self.swad.install()
+        self.swad.state = SwadState()  # So that the last save is small.
         refit_batch_norm(self.experiment, stop)
         evaluation = evaluate(self.experiment, stop, last=True)
         evaluation.scores["swad_window"] = window
@@ -129,7 +124,7 @@ class MovingAverage(NoAveraging):
         return {"mean": self.mean}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.mean = saved["mean"]
+        self.mean = [mean.to(self.experiment.device) for mean in saved["mean"]]
 
 
 def averaging_for(experiment: Experiment) -> NoAveraging:

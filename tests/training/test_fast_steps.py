@@ -1,8 +1,9 @@
-"""Compiled steps, graphs and lasting workers, as far as they can be tested without a GPU."""
+"""Compiled steps and graphs, as far as they can be tested without a GPU."""
 
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import graphs_on_cpu
 import numpy as np
@@ -12,32 +13,31 @@ from helpers import (
     OWN,
     PLUGIN,
     ROOT,
+    TINY,
     assert_same_run,
     records,
+    run_folders,
     stop_at,
     weights,
     write_plugin,
 )
 from torch.testing import assert_close
 
+import dgfreq
 from dgfreq.algorithms import ERM
+from dgfreq.augment import geometry
 from dgfreq.augment.pipeline import draw_uniform, prepare
 from dgfreq.datasets.stores import RaggedImages
 from dgfreq.protocols.inputs import AUGMENTATIONS
 from dgfreq.registry import ALGORITHMS
-from dgfreq.spec import Site
-from dgfreq.tasks import local
-from dgfreq.tasks.child import Slot
-from dgfreq.tasks.config import Launcher
-from dgfreq.tasks.slots import make_slots
-from dgfreq.tasks.work import Work
-from dgfreq.training import acceleration, compiling
-from dgfreq.training.batches import _from_resident
-from dgfreq.training.resident import ResidentImages
+from dgfreq.training import acceleration, batches, compiling
+from dgfreq.training.resident import ResidentImages, nearest_store
 
 TRAIN = ("train", "--plugin", PLUGIN, "--dataset", "Tiny", "--precision", "fp32")
 REPLAYED = [name for name in OWN if vars(ALGORITHMS.get(name)).get("REPLAYABLE")]
 CPU, META = torch.device("cpu"), torch.device("meta")
+# A first backward pass after compiling would start threads, and then no later test could fork.
+torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def traced(monkeypatch):
         return graph
 
     monkeypatch.setattr(
-        torch, "compile", lambda own, **_: real(own, dynamic=False, backend=backend)
+        torch, "compile", lambda function, **_: real(function, dynamic=False, backend=backend)
     )
     compiling.compiled.cache_clear()
     torch._dynamo.reset()
@@ -84,20 +84,66 @@ def test_a_compiled_run_is_the_plain_one_and_resumes_exactly(call, tmp_path, mon
     assert modes == [("plain", ""), ("compiled", "")]
 
 
-@pytest.mark.parametrize("name", ["domainbed", "reflect_flip"])
-def test_augmentation_compiles_as_one_graph(photos, name):
+def ragged(photos):
     images = [photo[: 20 + 3 * n, : 40 - 2 * n] for n, photo in enumerate(photos)]
-    store = RaggedImages(
-        np.concatenate([own.ravel() for own in images]), np.array([own.shape for own in images])
-    )
-    resident, rows = ResidentImages(store, CPU), np.array([7, 0, 3, 3])
-    uniform, augmentation = draw_uniform(np.random.default_rng(0), 4), AUGMENTATIONS[name]
-    whole = torch.compile(_from_resident, fullgraph=True, dynamic=False, backend="aot_eager")
-    inputs = resident.flat, resident.layout, torch.from_numpy(rows), torch.from_numpy(uniform)
-    expected = prepare(*store.fetch(rows), 16, CPU, augmentation, uniform)
-    assert_close(whole(*inputs, (41, 40, 3), 16, augmentation, True), expected)
-    on_meta = _from_resident(*(own.to(META) for own in inputs), (41, 40, 3), 16, augmentation, True)
-    assert on_meta.shape == expected.shape
+    shapes = np.array([image.shape for image in images])
+    return RaggedImages(np.concatenate([image.ravel() for image in images]), shapes)
+
+
+def assert_makes_the_plain_batch(maker, store, rows):
+    uniform = draw_uniform(np.random.default_rng(len(rows)), len(rows))
+    expected = prepare(*store.fetch(rows), maker.size, CPU, maker.augmentation, uniform)
+    found, _ = maker.make(batches.Draw(rows, [len(rows)], uniform))
+    assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["domainbed", "reflect_flip"])
+def test_the_augmentation_compiles_once_for_all_batch_sizes(photos, traced, name):
+    store = ragged(photos)
+    data = SimpleNamespace(images=ResidentImages(store, CPU), labels=np.arange(8))
+    maker = batches.Batches(data, CPU, 16, AUGMENTATIONS[name])
+    maker.compiles = True
+    for rows in ([7, 0, 3, 3], [1, 2, 4], [5, 6] * 9):
+        assert_makes_the_plain_batch(maker, store, np.array(rows))
+    assert maker.compiles and len(traced) == 1
+    assert "embedding_bag" not in traced[0].code
+
+
+def no_compiler(*inputs):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.parametrize("broken", [no_compiler, lambda *inputs: 0.99 * batches.augment(*inputs)])
+def test_compiled_augmentation_that_fails_or_differs_gives_way(call, tmp_path, monkeypatch, broken):
+    flags = *TRAIN, "--algorithm", "MixStyle", "--steps", 2, "--output_dir"
+    call(*flags, tmp_path / "plain")
+    monkeypatch.setattr(acceleration, "_is_gpu", lambda device: True)
+    monkeypatch.setattr(acceleration, "_STEPS_THAT_PAY", 2)
+    monkeypatch.setattr(batches, "compiled", lambda function: broken)
+    assert "goes on uncompiled" in call(*flags, tmp_path / "broken")
+    assert_same_run(tmp_path / "plain", tmp_path / "broken")
+    assert "uncompiled" not in call(*flags, tmp_path / "off", "--compile", "off")
+    monkeypatch.setattr(batches, "compiled", lambda function: function)
+    call(*flags, tmp_path / "works")
+    assert records(tmp_path / "works")[-1]["step_mode"] == "augmentation compiled"
+
+
+@pytest.mark.parametrize("size", [16, 224, 300])
+def test_a_gpus_resize_for_evaluation_is_the_cpus(photos, size):
+    pixels, sizes = photos[:3, :200], np.tile((200, 227), (3, 1))
+    expected = prepare(pixels, sizes, size, CPU)
+    assert_close(geometry.resized(torch.from_numpy(pixels), size), expected, atol=1e-4, rtol=0)
+    with graphs_on_cpu.Graph() as graph:
+        prepare(pixels, sizes, size, META)
+    assert len(graph.operations) < 13
+
+
+@pytest.mark.parametrize(("free_gb", "stays"), [(10.5, False), (15, True)])
+def test_pixels_leave_a_small_card_to_the_model(photos, monkeypatch, free_gb, stays):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gb * 2**30, 0))
+    monkeypatch.setattr(ResidentImages, "__init__", lambda *_: None)
+    assert isinstance(nearest_store(ragged(photos), torch.device("cuda")), ResidentImages) == stays
 
 
 @pytest.mark.parametrize(("backbone", "count"), [("resnet18", 8), ("test_vit", 6), ("convnet", 4)])
@@ -128,9 +174,8 @@ def test_hooks_and_copies_keep_working_in_a_compiled_vit(traced):
     assert not any("forward" in vars(module) for module in algorithm.modules())
 
 
-@pytest.mark.parametrize("untried", ["", "1"])
 @pytest.mark.parametrize("name", REPLAYED)
-def test_a_graph_gives_the_plain_run(call, tmp_path, monkeypatch, name, untried):
+def test_a_graph_gives_the_plain_run(call, tmp_path, monkeypatch, name):
     """Through a probe, a warm-up, a decay and the epochs of a ramp."""
     hparams = {"batch_size": 24, "lr_schedule": "cosine", "warmup_steps": 2, "probe_steps": 1}
     hparams |= {"grad_clip": 1, "head_lr_factor": 3, "resnet_dropout": 0.1}
@@ -138,25 +183,14 @@ def test_a_graph_gives_the_plain_run(call, tmp_path, monkeypatch, name, untried)
     flags = *TRAIN, "--algorithm", name, "--protocol", "paper", "--steps", 10, "--hparams", hparams
     call(*flags, "--output_dir", tmp_path / "plain")
     graphs_on_cpu.install(monkeypatch)
-    monkeypatch.setenv("DGFREQ_UNTRIED_GPU_PATHS", untried)
     call(*flags, "--output_dir", tmp_path / "graph")
     last = records(tmp_path / "graph")[-1]
-    assert (last["step_mode"], last["fallback"]) == ("graphed" if untried else "replayed", "")
+    assert (last["step_mode"], last["fallback"]) == ("replayed", "")
     assert graphs_on_cpu.Graph.replays == 8
     assert_close_runs(tmp_path / "plain", tmp_path / "graph")
 
 
-@pytest.mark.parametrize(
-    ("name", "weight", "reason"),
-    [
-        ("DrawsOnTheHost", "1 + self.host_rng.random()", "differed from the plain one in loss"),
-        ("ReadsAValue", "1 + images.mean().item()", "step 1 failed (RuntimeError: operation not"),
-        ("FailsLater", "1 + images.mean().item() if self.replay_key() else 1", "step 7 failed"),
-    ],
-)
-def test_a_step_that_differs_or_fails_gives_way_to_the_plain_one(
-    call, tmp_path, monkeypatch, name, weight, reason
-):
+def scaled_loss(folder, name, weight):
     body = f"""
     REPLAYABLE = True
 
@@ -166,36 +200,67 @@ def test_a_step_that_differs_or_fails_gives_way_to_the_plain_one(
     def losses(self, images, labels):
         return {{"loss": ({weight}) * super().losses(images, labels)["loss"]}}
     """
-    flags = *TRAIN, *write_plugin(tmp_path / f"{name}.py", name, body), "--algorithm", name
-    flags += "--steps", 9, "--checkpoint_freq", 4, "--output_dir"
+    return write_plugin(folder / f"{name}.py", name, body)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "reason"),
+    [
+        ("DrawsOnTheHost", "1 + self.host_rng.random()", "the replayed loss is"),
+        ("Ramps", "1 + 0.01 * self.steps", "Step 4 failed (ArithmeticError"),
+        ("RampsLater", "max(1, self.steps - 6)", "Step 8 failed (ArithmeticError"),
+        ("ReadsAValue", "1 + images.mean().item()", "Step 1 failed (RuntimeError: operation not"),
+    ],
+)
+def test_a_step_that_differs_or_fails_gives_way_to_the_plain_one(
+    call, tmp_path, monkeypatch, name, weight, reason
+):
+    flags = *TRAIN, *scaled_loss(tmp_path, name, weight), "--algorithm", name
+    flags += "--steps", 9, "--checkpoint_freq", 6, "--output_dir"
     call(*flags, tmp_path / "plain")
     graphs_on_cpu.install(monkeypatch)
-    monkeypatch.setenv("DGFREQ_UNTRIED_GPU_PATHS", "1")
-    assert "goes on plainly" in call(*flags, tmp_path / "graph")
+    assert "Run the same command" in call(*flags, tmp_path / "graph", status=1)
+    assert "takes plain steps" in call(*flags, tmp_path / "graph")
     last = records(tmp_path / "graph")[-1]
     assert last["step_mode"] == "plain" and reason in last["fallback"]
     assert_close_runs(tmp_path / "plain", tmp_path / "graph")
 
 
-def test_a_wrong_rate_is_found_by_the_weights_alone(call, tmp_path, monkeypatch):
-    from dgfreq.training.whole_step import WholeStep
+BROKEN_COMPILER = """
+from dgfreq.training import compiling
+compiling.compiled = lambda function: lambda *inputs: 2 * function(*inputs)
+"""
 
+
+@pytest.mark.slow
+def test_a_failure_restarts_the_run_and_is_remembered_for_its_sweep(call, tmp_path):
+    (plugin := tmp_path / "broken.py").write_text(BROKEN_COMPILER)
+    flags = *TINY, "--plugin", plugin, "--algorithms", "ERM", "--n_trials", 2, "--test_envs", 0
+    flags += "--steps", 2, "--compile", "on", "--max_parallel", 1, "--retries", 0
+    call("sweep", "launch", *flags, "--output_dir", tmp_path / "s")
+    runs = run_folders(tmp_path / "s")
+    assert ["is off by 100%" in records(run)[-1]["fallback"] for run in runs] == [True, True]
+    starts = sorted((run / "out.txt").read_text().count("hparams:") for run in runs)
+    assert starts == [1, 2]
+
+
+def test_without_room_for_a_graph_records_say_plain(call, tmp_path, monkeypatch):
     graphs_on_cpu.install(monkeypatch)
-    monkeypatch.setenv("DGFREQ_UNTRIED_GPU_PATHS", "1")
-    monkeypatch.setattr(WholeStep, "_rates_as_tensors", lambda self: torch.enable_grad())
-    call(*TRAIN, "--hparams", {"warmup_steps": 4}, "--output_dir", tmp_path)
-    assert "step 2 differed from the plain one in the weights" in records(tmp_path)[-1]["fallback"]
+    free = iter([0, 9])
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (next(free), 9))
+    call(*TRAIN, "--steps", 4, "--output_dir", tmp_path)
+    assert (records(tmp_path)[-1]["step_mode"], graphs_on_cpu.Graph.replays) == ("plain", 0)
 
 
-def test_what_has_not_run_on_a_gpu_is_not_its_default(monkeypatch):
-    gpu, work = torch.device("cuda"), Work("", {}, Site(), kinds={"a": "b"})
-    assert not acceleration.compiles("auto", gpu, 10**6)
-    assert {slot.worker for slot in make_slots(work, Launcher(), ["0", "1"], 99)} == {None}
-    monkeypatch.setenv("DGFREQ_UNTRIED_GPU_PATHS", "1")
-    assert [acceleration.compiles("auto", gpu, steps) for steps in (5001, 20004)] == [False, True]
-    assert not acceleration.compiles("auto", CPU, 10**6)
-    slots = make_slots(work, Launcher(), ["4", "7"], 99)
-    assert [(slot.gpu, slot.worker) for slot in slots] == [("4", 0), ("7", 1)] * 8
+def test_the_users_choice_of_float32_convolutions_stays(call, tmp_path):
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        call(*TRAIN, "--steps", 1, "--output_dir", tmp_path)
+        assert dgfreq.load(tmp_path).num_classes and convolutions.fp32_precision == "ieee"
+    finally:
+        convolutions.fp32_precision = before
 
 
 def test_no_step_reads_a_value_or_has_a_stray_host_tensor():
@@ -204,16 +269,3 @@ def test_no_step_reads_a_value_or_has_a_stray_host_tensor():
         [sys.executable, ROOT / "tests" / "steps_on_meta.py"], text=True
     )
     assert found.split() == OWN
-
-
-@pytest.fixture
-def lanes(monkeypatch):
-    """Sweeps get one lasting worker with three lanes, as a GPU would."""
-    return lambda: monkeypatch.setattr(local, "make_slots", lambda *_: [Slot(None, 1, 0)] * 3)
-
-
-WATCHED = """
-def after_step(self):
-    with open(os.environ["GATE"] + "/steps", "a") as file:
-        print(os.getpid(), id(self), file=file)
-"""

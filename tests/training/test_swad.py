@@ -8,12 +8,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import PLUGIN, lacking, records, weights
+from helpers import PLUGIN, assert_same_run, lacking, records, weights
 from torch.testing import assert_close
 
 import dgfreq
+from dgfreq.errors import Interrupted
 from dgfreq.runs.migrate import upgrade_resume
 from dgfreq.spec import RunSpec, Site
+from dgfreq.training import checkpoints, weight_averaging
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.settings import Settings
 from dgfreq.training.swad import Swad
@@ -114,9 +116,37 @@ def test_a_run_reports_the_average_with_batch_norm_refitted(call, tmp_path, monk
     assert_close(weights(tmp_path)["network.classifier.weight"], torch.stack(segments).mean(0))
 
     featurizer = dgfreq.load(tmp_path).featurizer
-    images = torch.cat([own for batch in batches[:9] for own, _ in batch])
+    images = torch.cat([part for batch in batches[:9] for part, _ in batch])
     convolution, norm, _ = featurizer.backbone.body.stem
     assert_close(norm.running_mean, convolution(featurizer.normalize(images)).mean((0, 2, 3)))
+
+
+@pytest.mark.slow
+def test_a_run_saves_by_the_clock_and_not_at_each_evaluation(call, tmp_path, monkeypatch):
+    sizes, write = [], checkpoints.write_bytes
+    monkeypatch.setattr(
+        checkpoints, "write_bytes", lambda path, data: sizes.append(len(data)) or write(path, data)
+    )
+    hparams = {"swad": True, "swad_tolerance_ratio": 9, "batch_size": 2}
+    flags = "train", "--plugin", PLUGIN, "--dataset", "Tiny", "--steps", 20, "--checkpoint_freq", 1
+    call(*flags, "--hparams", hparams, "--output_dir", tmp_path / "once")
+    assert len(sizes) == 4 and sum(sizes) < 20 * min(sizes)
+    call(*flags, "--hparams", hparams, "--save_interval", 1e-9, "--output_dir", tmp_path / "often")
+    assert len(sizes) > 24
+
+
+def test_a_stop_while_the_average_is_scored_resumes_exactly(call, tmp_path, monkeypatch):
+    def stopped(experiment, stop):
+        raise Interrupted
+
+    flags = "train", "--plugin", PLUGIN, "--dataset", "Tiny", "--steps", 7, "--checkpoint_freq", 1
+    flags += "--hparams", {"swad": True}, "--output_dir"
+    call(*flags, tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_averaging, "refit_batch_norm", stopped)
+        call(*flags, tmp_path / "cut", status=130)
+    assert "after 7 of 7" in call(*flags, tmp_path / "cut")
+    assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
 def test_a_version_1_window_is_carried_on():

@@ -226,6 +226,16 @@ def test_a_full_disk_leaves_the_previous_checkpoint_usable(tmp_path, gate):
     assert_same_run(tmp_path / "whole", tmp_path / "full")
 
 
+def test_running_out_of_memory_is_not_taken_for_a_damaged_file(tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    checkpoints.save([tmp_path / "last.pt"], {})
+    monkeypatch.setattr(torch, "load", full)
+    with pytest.raises(RuntimeError, match="allocate"):
+        checkpoints.read(tmp_path / "last.pt")
+
+
 def test_nan_stops_the_run_as_diverged(call, tmp_path, gate):
     flags = (
         "train",
