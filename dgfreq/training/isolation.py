@@ -17,8 +17,8 @@ from dgfreq.networks.modes import evaluating
 from dgfreq.training.experiment import seeded
 
 Undo = Callable[[], Any]
-# Layers of these packages change nothing in evaluation mode.
-_STATELESS = ("torch.nn.", "timm.", "dgfreq.networks.")
+# The layers and hooks of these modules change nothing in evaluation mode.
+_STATELESS = ("torch.nn.", "timm.", "dgfreq.networks.", "dgfreq.algorithms.statistics")
 
 
 @contextlib.contextmanager
@@ -47,12 +47,13 @@ def _is_stateless(model: Any) -> bool:
     """Whether only plain layers run, which spares the time and memory of a copy."""
     is_method = hasattr(model, "predictor") and "predict" not in vars(model)
     predictor = model.predictor() if is_method else model
-    return all(
-        type(module).__module__.startswith(_STATELESS)
-        and not (module.training or module._forward_hooks or module._forward_pre_hooks)
-        and "forward" not in vars(module)
-        for module in predictor.modules()
-    )
+    for module in predictor.modules():
+        hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+        code = module, module.forward, *hooks
+        homes = [getattr(part, "__module__", None) or "" for part in code]
+        if module.training or not all(home.startswith(_STATELESS) for home in homes):
+            return False
+    return True
 
 
 def _remember(value: Any, undo: list[Undo], seen: dict[int, Any]) -> None:
