@@ -231,10 +231,8 @@ def read_table(source: Path, required: Sequence[str], notes: list[str]) -> Table
             raise DatasetError(f"{file} has no rows to use.")
         folder = str(_images_folder(file, [table.folder, file.parent], list(rows.values())))
         for line, row in rows.items():
-            row.path, row.domain = (
-                os.path.abspath(os.path.join(folder, row.path)),
-                row.domain or name,
-            )
+            row.path = os.path.abspath(os.path.join(folder, row.path))
+            row.domain = row.domain or name
             if row.path in line_of:
                 raise DatasetError(
                     f"{file}, lines {line_of[row.path]} and {line}: {row.path} twice. Keep one."

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -19,6 +19,8 @@ IMAGE_SUFFIXES = (
     *(".webp", ".avif", ".heic"),
 )
 _TEXT_SUFFIXES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", "readme", "license")
+# What marks a folder that dgfreq or DomainBed wrote. It may hold figures.
+_OUTPUT_MARKS = {".dgfreq", "run.json", "results.jsonl"}
 # How the name of a downloaded image starts if its source did not keep the original one.
 UNNAMED = "unnamed_"
 TRAIN, VALIDATION, TEST = "train", "val", "test"
@@ -127,25 +129,39 @@ class Row(msgspec.Struct, gc=False):
     group: str = ""
 
 
+def walk(folder: Path) -> Iterator[tuple[tuple[str, ...], str]]:
+    """The name and the path of each file below a folder, other than in the output of runs."""
+    pending: list[tuple[tuple[str, ...], str]] = [((), str(folder))]
+    seen = set()  # Links may form a loop.
+    while pending:
+        prefix, path = pending.pop()
+        if (real := os.path.realpath(path)) in seen or (prefix and is_output(path)):
+            continue
+        seen.add(real)
+        for entry in _entries(path):
+            if entry.is_dir():
+                pending.append(((*prefix, entry.name), entry.path))
+            else:
+                yield (*prefix, entry.name), entry.path
+
+
+def is_output(folder: Path | str) -> bool:
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in _OUTPUT_MARKS)
+
+
+def holds_images(folder: Path) -> bool:
+    return not is_output(folder) and any(is_image(name[-1]) for name, _ in walk(folder))
+
+
 def list_images(
     folder: Path, passed_over: list[str], split: str = "", domain: str = "", label: str = ""
 ) -> list[Row]:
     """The images in a folder and below it. Its other files are added to `passed_over`."""
     images = []
-    pending: list[tuple[tuple[str, ...], str, str]] = [((), str(folder), split)]
-    seen = set()  # Links may form a loop.
-    while pending:
-        prefix, path, split = pending.pop()
-        if (real := os.path.realpath(path)) in seen:
-            continue
-        seen.add(real)
-        for entry in _entries(path):
-            if entry.is_dir():
-                pending.append(
-                    ((*prefix, entry.name), entry.path, split or split_named(entry.name))
-                )
-            elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-                images.append(Row(entry.path, (*prefix, entry.name), split, domain, label))
-            else:
-                passed_over.append(entry.path)
+    for name, path in walk(folder):
+        if path.lower().endswith(IMAGE_SUFFIXES):
+            inner_split = next(filter(None, map(split_named, name[:-1])), "")
+            images.append(Row(path, name, split or inner_split, domain, label))
+        else:
+            passed_over.append(path)
     return sorted(images, key=lambda image: image.name)

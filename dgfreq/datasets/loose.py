@@ -1,7 +1,6 @@
 """Any folder or table of images, for a model that was not trained on it."""
 
 import functools
-import os
 from collections.abc import Collection
 
 from dgfreq.datasets import layout
@@ -9,7 +8,6 @@ from dgfreq.datasets.base import Data
 from dgfreq.datasets.description import read_table
 from dgfreq.datasets.layout import Row, key_of, split_named
 from dgfreq.datasets.table import Table
-from dgfreq.datasets.trees import OUTPUT_MARKS
 from dgfreq.datasets.user_folder import Folder
 from dgfreq.errors import DatasetError
 from dgfreq.hparams import Fixed
@@ -37,20 +35,11 @@ class LooseImages(Folder):
         if self.file:
             return read_table(self.file, ["path"], self.notes)
         others: list[str] = []
-        rows = layout.list_images(self.data_dir, others)
-        # What dgfreq wrote may hold figures.
-        folders = {row.name[:depth] for row in rows for depth in range(1, len(row.name))}
-        outputs = tuple(
-            os.path.join(self.data_dir, *folder, "")
-            for folder in folders
-            if any(self.data_dir.joinpath(*folder, mark).exists() for mark in OUTPUT_MARKS)
-        )
-        table = Table(self.data_dir, [row for row in rows if not row.path.startswith(outputs)])
+        table = Table(self.data_dir, layout.list_images(self.data_dir, others))
         if not table.rows:
             raise DatasetError(
                 f"{self.data_dir} holds no images. They end in {' '.join(layout.IMAGE_SUFFIXES)}."
             )
-        others = [path for path in others if not path.startswith(outputs)]
         table.passed_over = list(filter(layout.may_be_image, others))
         self.notes += table.notes()
         return table
@@ -102,4 +91,6 @@ class LooseImages(Folder):
         return list(self.read_table().domains)
 
     def load(self) -> Data:
+        if count := sum(row.split == layout.TRAIN for row in self._found.rows):
+            self.notes.append(f"Every split is used, and {count} of the images are marked train.")
         return self.read_table().load(self, self.classes)

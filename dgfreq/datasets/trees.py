@@ -13,10 +13,6 @@ from dgfreq.datasets.layout import split_named
 from dgfreq.datasets.progress import progress
 from dgfreq.datasets.table import Table
 from dgfreq.errors import DatasetError
-from dgfreq.files import is_system_file
-
-# What marks a folder that dgfreq or DomainBed wrote. It may hold figures.
-OUTPUT_MARKS = {".dgfreq", "run.json", "results.jsonl"}
 
 
 class DomainFolder(NamedTuple):
@@ -44,19 +40,6 @@ def _holds_only_folders(folder: Path) -> bool:
         if any(layout.is_image(entry.name) for entry in entries):
             return False
     return bool(layout.folders_in(folder))
-
-
-def holds_images(folder: Path) -> bool:
-    """Whether there is any image below a folder, other than in the output of runs."""
-    seen = set()  # Links may form a loop.
-    for path, folders, files in os.walk(folder, followlinks=True):
-        if OUTPUT_MARKS.intersection(folders + files) or os.path.realpath(path) in seen:
-            folders.clear()
-        elif any(map(layout.is_image, files)):
-            return True
-        seen.add(os.path.realpath(path))
-        folders[:] = [name for name in folders if not is_system_file(name)]
-    return False
 
 
 def domains_in(root: Path) -> dict[str, DomainFolder]:

@@ -55,7 +55,7 @@ class Folder(ImageFolderDomains):
         if self.file:
             return self.file
         if _has_lists_beside_images(self.data_dir):
-            filled = list(filter(trees.holds_images, layout.folders_in(self.data_dir)))
+            filled = list(filter(layout.holds_images, layout.folders_in(self.data_dir)))
             if len(filled) == 1:
                 return filled[0]
         return self.data_dir
@@ -69,7 +69,7 @@ class Folder(ImageFolderDomains):
     @functools.cached_property
     def _folders(self) -> list[DomainFolder]:
         found = [folder for _, folder in sorted(trees.domains_in(self.root()).items())]
-        filled = [folder for folder in found if any(map(trees.holds_images, folder.parts))]
+        filled = [folder for folder in found if any(map(layout.holds_images, folder.parts))]
         # One with the others' class folders is a domain even so, and `load` says what it lacks.
         classes = {key for folder in filled for key in layout.subfolders(folder.path)}
         domains = []

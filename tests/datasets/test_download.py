@@ -132,7 +132,7 @@ def test_a_server_that_cannot_resume_is_read_from_the_start(call, server, tmp_pa
 
 
 def test_a_stalled_server_is_given_up(call, server, tmp_path, monkeypatch):
-    monkeypatch.setattr("dgfreq.datasets.fetching.PATIENCE", 0.3)
+    monkeypatch.setattr("dgfreq.datasets.download.PATIENCE", 0.3)
     message = call(*pacs_flags(tmp_path, f"{server.url}/stalled"), status=1)
     assert "the server sent nothing for 0.3 s" in message
 
