@@ -8,6 +8,7 @@ from dgfreq import __version__
 
 COMMANDS = {
     "train": "train one model",
+    "check": "find the bugs of a method, in seconds",
     "sweep": "launch, watch or cancel many runs",
     "leaderboard": "tabulate sweeps",
     "average": "average or ensemble the runs of a sweep",

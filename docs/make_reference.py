@@ -26,7 +26,7 @@ PUBLIC = {
 }
 # Methods that only dgfreq itself calls.
 _INTERNAL = """
-    holding_varying other_optimizers frozen_weights weights_to_predict load_weights tolerate
+    holding_varying check_scalars frozen_weights weights_to_predict load_weights tolerate
     spellings read_domains published_sizes list_places lists label_of_class draw search check
     all_classes joined scale digits
 """.split()

@@ -21,7 +21,7 @@ from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.config import Launcher, convert
 
 PAGES = sorted(p for glob in ("*.md", "[a-z]*/*.md") for p in ROOT.glob(glob))
-LAYERS = "runs fourier augment networks algorithms datasets training tasks sweeps reporting"
+LAYERS = "runs fourier augment networks algorithms datasets training checks tasks sweeps reporting"
 LAYERS += " averaging inference analysis bridge"
 LEAVES = "cli errors files hparams protocols registry metrics signals sources spec"
 

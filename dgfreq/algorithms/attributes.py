@@ -27,7 +27,7 @@ def _parts(value: Any) -> dict[str, Any]:
     return {f".{name}": part for name, part in named.items()}
 
 
-def attributes(method: nn.Module) -> Iterator[tuple[str, Any]]:
+def attributes(method: object) -> Iterator[tuple[str, Any]]:
     """Each value with its path, such as `critics[0].optimizer`. Short paths come first."""
     visited, queue = {id(method)}, collections.deque([("", method)])
     while queue:

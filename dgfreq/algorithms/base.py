@@ -239,10 +239,6 @@ class Algorithm(nn.Module):
         """The numbers below `count` in a random order, on the model's device."""
         return torch.randperm(count, generator=self.rng, device=self.rng.device)
 
-    def other_optimizers(self) -> dict[str, Any]:
-        tracker = self.optimizer_tracker
-        return tracker.states(self, self.optimizer) | dict.fromkeys(tracker.remade)
-
     def frozen_weights(self) -> dict[str, Tensor]:
         """The entries of `state_dict` that checkpoints leave out."""
         in_network = set(self.network.modules()) if hasattr(self, "network") else set()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dgfreq.algorithms.base import Algorithm
-from dgfreq.algorithms.optimizers import parameters_of
+from dgfreq.algorithms.optimizers import match_layouts, parameters_of
 from dgfreq.errors import UserError
 from dgfreq.networks.modes import held_still, trained_featurizers
 from dgfreq.networks.network import Featurizer
@@ -126,6 +126,8 @@ class Optimization:
             self.tracker.refresh(self.algorithm)
             self._schedule()
         self._stepped.append(optimizer)
+        if optimizer.defaults.get("fused"):
+            match_layouts(optimizer)
         # The others are part of the method's computation: they move an image, or a passing copy.
         if self.hparams["grad_clip"] and optimizer in self._scheduled:
             nn.utils.clip_grad_norm_(parameters_of(optimizer), self.hparams["grad_clip"])

@@ -49,6 +49,19 @@ def _start_momenta(optimizer: Optimizer, *_: Any) -> None:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+def match_layouts(optimizer: Optimizer) -> None:
+    """Lay gradients and states out in memory as their weights are.
+
+    A fused optimiser pairs values by their address. Our convolutions are channels-last, and a
+    gradient that a method has computed by hand may not be.
+    """
+    for weight in (p for p in parameters_of(optimizer) if p.ndim == 4):
+        tensors = (weight.grad, *optimizer.state.get(weight, {}).values())
+        for tensor in (t for t in tensors if isinstance(t, Tensor) and t.ndim == 4):
+            if tensor.is_contiguous() != weight.is_contiguous():
+                tensor.data = torch.empty_like(weight).copy_(tensor.data)
+
+
 def build_optimizer(groups: Groups, hparams: Mapping[str, Any]) -> Optimizer:
     name, settings = hparams["optimizer"], {key: hparams[key] for key in ("lr", "weight_decay")}
     if name == "sgd":

@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
-from helpers import PLUGIN, assert_same_run, records, stop_at, write_plugin
+from helpers import PLUGIN, assert_same_run, records, stop_at, weights, write_plugin
 
 from dgfreq.algorithms import ERM
 from dgfreq.spec import RunSpec, Site
@@ -190,3 +190,17 @@ def test_a_mean_over_an_empty_domain_is_named_as_the_cause(call, method, tmp_pat
     """
     error = call(*method(body, batch_size=1), tmp_path / "run", "--protocol", "paper", status=1)
     assert "Skip the empty pairs" in error
+
+
+def test_a_gradient_that_was_flattened_and_put_back_gives_the_same_step(call, method, tmp_path):
+    body = """
+    def update(self, minibatches, unlabeled=None):
+        losses = self.backward(minibatches)
+        for weight in self.parameters():
+            weight.grad = weight.grad.flatten().view(weight.shape)
+        self.finish_update()
+        return losses
+    """
+    call(*method(body), tmp_path / "by_hand", "--steps", 2)
+    call(*method("pass"), tmp_path / "plain", "--steps", 2)
+    torch.testing.assert_close(weights(tmp_path / "by_hand"), weights(tmp_path / "plain"))

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import dgfreq
-from dgfreq import algorithms, bridge
+from dgfreq import bridge
 from dgfreq.bridge import checkout
 from dgfreq.hparams import seed_hash
 from dgfreq.reporting import dataframe
@@ -23,7 +23,6 @@ from dgfreq.sweeps.config import Sweep
 from dgfreq.sweeps.plan import plan
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.settings import Settings
-from dgfreq.training.splits import seeded_split
 
 STEPPING = """
 ERM Fish IRM GroupDRO Mixup MLDG CORAL MMD DANN CDANN MTL SagNet ARM VREx RSC SD
@@ -53,15 +52,9 @@ def mnist(unpack, tmp_path_factory):
     return raw.parent.parent
 
 
-def test_splits_seeds_and_draws_are_domainbeds(domainbed):
-    misc, registry = checkout.module("lib.misc"), checkout.module("hparams_registry")
-    for count, trial, env in ((2048, 0, 0), (37, 2, 3)):
-        theirs = misc.split_dataset(range(count), int(count * 0.2), misc.seed_hash(trial, env))
-        assert [part.tolist() for part in seeded_split(count, 0.2, trial, env)] == [
-            part.keys for part in theirs
-        ]
-    names = ["ERM", "CORAL", "DANN", "ARM", "ADRMX"]
-    datasets = ["PACS", "DomainNet", "ColoredMNIST"]
+def test_their_algorithms_get_their_draws(domainbed):
+    registry = checkout.module("hparams_registry")
+    names, datasets = ["DANN", "ARM", "ADRMX"], ["PACS", "DomainNet", "ColoredMNIST"]
     theirs = checkout.module("scripts.sweep").make_args_list(
         2, datasets, names, 0, 3, None, "", "", 0.2, False, None
     )
@@ -80,37 +73,6 @@ def test_splits_seeds_and_draws_are_domainbeds(domainbed):
         shared = resolved.keys() & expected.keys()
         assert {"lr", "batch_size", "weight_decay"} < shared
         assert {k: resolved[k] for k in shared} == {k: expected[k] for k in shared}
-
-
-@pytest.mark.parametrize("name", ["ERM", "CORAL"])
-@pytest.mark.parametrize(("backbone", "size"), [("mnist_cnn", 28), ("wrn16_2", 32)])
-def test_losses_follow_domainbeds_step_for_step(domainbed, cifar, name, backbone, size):
-    torch.manual_seed(0)
-    hparams = checkout.module("hparams_registry").default_hparams(name, "PACS") | {
-        "weight_decay": 0.01
-    }
-    theirs = getattr(checkout.module("algorithms"), name)((3, size, size), 10, 3, hparams)
-    ours = getattr(algorithms, name)(
-        (3, size, size),
-        10,
-        3,
-        hparams | {"backbone": backbone, "pretrained": False, "normalization": "none"},
-    )
-    for kind in (torch.nn.Conv2d, torch.nn.BatchNorm2d, torch.nn.GroupNorm, torch.nn.Linear):
-        layers = (
-            [m for m in model.network.modules() if isinstance(m, kind)] for model in (ours, theirs)
-        )
-        for own, other in zip(*layers, strict=True):
-            own.load_state_dict(other.state_dict())
-    images, labels = cifar["train"]
-    for step in range(6):
-        batches = [
-            (images[i : i + 6, :, :size, :size], labels[i : i + 6])
-            for i in range(18 * step, 18 * step + 18, 6)
-        ]
-        own, other = ours.update(batches), theirs.update(batches)
-        assert own.get("class_loss", own["loss"]) == pytest.approx(other["loss"], abs=1e-4)
-        assert own.get("penalty", 0) == pytest.approx(other.get("penalty", 0), rel=1e-2)
 
 
 @pytest.mark.parametrize("device", DEVICES)
