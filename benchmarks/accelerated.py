@@ -1,7 +1,6 @@
-"""Compiled steps, graphs and lasting workers on a GPU. The images are made of noise."""
+"""Steps on a GPU: the default ones, and then with `--compile on`. The images are noise."""
 
 import json
-import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,6 @@ from dgfreq.datasets import PACS
 from dgfreq.registry import ALGORITHMS
 
 _STEPS = 30
-_SWITCH = "DGFREQ_UNTRIED_GPU_PATHS"
 
 
 @ALGORITHMS.register
@@ -31,19 +29,21 @@ def _noise_as_pacs(setting: Setting) -> Path:
     folder, rng = setting.new_folder(), np.random.default_rng(0)
     for domain in PACS.DOMAINS:
         for name in PACS.CLASSES:
-            (own := folder / "PACS" / domain.folder / name).mkdir(parents=True)
+            (images := folder / "PACS" / domain.folder / name).mkdir(parents=True)
             for number in range(10):
                 pixels = rng.integers(0, 256, (227, 227, 3), np.uint8)
-                Image.fromarray(pixels).save(own / f"{number}.jpg")
+                Image.fromarray(pixels).save(images / f"{number}.jpg")
     return folder
 
 
 def _steps(
-    setting: Setting, data: Path, algorithm: str, hparams: dict[str, Any], new: bool
+    setting: Setting, data: Path, algorithm: str, hparams: dict[str, Any], compile: bool = False
 ) -> Work:
-    os.environ[_SWITCH] = "1" if new else ""
-    run = experiments.experiment(setting, algorithm, hparams | {"epochs": 1000}, data, compile=new)
-    return experiments.loop(setting, run, _STEPS)
+    run = experiments.experiment(setting, algorithm, hparams | {"epochs": 1000}, data, compile)
+    work = experiments.loop(setting, run, _STEPS)
+    work()
+    assert setting.device == "cpu" or run.batches.compiles, "The augmentation did not compile."
+    return work
 
 
 def _bare_step(setting: Setting) -> Work:
@@ -63,43 +63,15 @@ def _bare_step(setting: Setting) -> Work:
     return lambda: [step() for _ in range(_STEPS)]
 
 
-def _sweep(setting: Setting, new: bool, runs: int, *flags: Any) -> list[list[dict[str, Any]]]:
-    """Each run's records, in the order in which the runs ended, with that time as `ended`."""
-    os.environ[_SWITCH] = "1" if new else ""
-    output = setting.new_folder()
-    flags += "--algorithms", "ERM", "--protocol", "paper", "--test_envs", 0, "--n_trials", runs
-    flags += "--compile", "on" if new else "off", "--skip_model_save", "--output_dir", output
-    python("-m", "dgfreq.sweep", "launch", *flags)
-    found = []
-    for done in sorted(output.glob("*/done"), key=os.path.getmtime):
-        lines = done.with_name("results.jsonl").read_text().splitlines()
-        found.append([json.loads(line) | {"ended": done.stat().st_mtime} for line in lines])
-        assert not found[-1][-1]["fallback"], found[-1][-1]["fallback"]
-    return found
-
-
-def _digits(setting: Setting, new: bool) -> Side:
-    """The time of a step, per run. The middle third is timed, when all runs are under way."""
+def _digits_step(setting: Setting, *flags: str, checkout: Path | None = None) -> Side:
+    """The `step_time` of a run's last third, by which time everything is compiled."""
 
     def work() -> Extra:
-        runs, steps = (8, setting.steps) if new else (1, setting.steps // 4)
-        flags = "--datasets", "MiniDigits", "--steps", steps, "--checkpoint_freq", steps // 3
-        records = _sweep(setting, new, runs, *flags)
-        return Extra({", one step": np.mean([own[2]["step_time"] for own in records]) / runs})
-
-    return lambda: work
-
-
-def _turnaround(setting: Setting, data: Path, new: bool) -> Side:
-    """From one run's end to the next one's, less the time that its steps take at a steady pace."""
-
-    def work() -> Extra:
-        flags: tuple[Any, ...] = "--datasets", "PACS", "--data_dir", data, "--steps", 41
-        flags += ("--allow_partial_data",)
-        flags += "--checkpoint_freq", 20, "--hparams", json.dumps({"pretrained": False})
-        first, second = _sweep(setting, new, 2, *flags, "--max_parallel", 1)
-        steady = 41 * second[-1]["step_time"]
-        return Extra({", between two runs": second[-1]["ended"] - first[-1]["ended"] - steady})
+        output, steps = setting.new_folder(), setting.steps
+        words = "--protocol", "paper", "--steps", steps, "--checkpoint_freq", steps // 3, *flags
+        python("-m", "dgfreq.train", *words, "--output_dir", output, cwd=checkout)
+        last = json.loads((output / "results.jsonl").read_text().splitlines()[-1])
+        return Extra({"": last["step_time"]})
 
     return lambda: work
 
@@ -108,23 +80,20 @@ def cases(setting: Setting) -> Iterator[Case]:
     if setting.device != "cuda":
         return
     data, adam = _noise_as_pacs(setting), {"optimizer": "adam", "lr": 5e-5, "batch_size": 96}
+    resnet50 = adam | {"backbone": "resnet50"}
+    bare = partial(_bare_step, setting)
     for name in ("ERM", "Plugin"):
-        ours = partial(_steps, setting, data, name, adam | {"backbone": "resnet50"}, True)
-        yield Case(
-            f"{name} steps, ResNet-50",
-            "DomainBed's bare step",
-            3,
-            ours,
-            partial(_bare_step, setting),
-            3,
-        )
-    sides = (_digits(setting, new) for new in (True, False))
-    yield Case("Digits sweep of 8 runs", "one default run", None, *sides, 1, commands=True)
+        ours = partial(_steps, setting, data, name, resnet50)
+        yield Case(f"Default {name} steps, ResNet-50", "DomainBed's bare step", 3, ours, bare, 3)
+    if setting.release:
+        against, target, peer = "release 0.1.0", 5, _digits_step(setting, checkout=setting.release)
+    else:
+        against, target, peer = "--compile off", None, _digits_step(setting, "--compile", "off")
+    yield Case("Default digits step", against, target, _digits_step(setting), peer, 1, 1, True)
     for name, hparams in (
+        ("ERM", resnet50),
         ("PhaMa", {"backbone": "resnet18"}),
         ("ERM", adam | {"backbone": "vit_base_patch16_224"}),
     ):
-        sides = (partial(_steps, setting, data, name, hparams, new) for new in (True, False))
-        yield Case(f"{name} steps, {hparams['backbone']}", "the default steps", 1.4, *sides, 3)
-    sides = (_turnaround(setting, data, new) for new in (True, False))
-    yield Case("Sweep of 2 ResNet-18 runs", "the default workers", None, *sides, 1, commands=True)
+        sides = (partial(_steps, setting, data, name, hparams, on) for on in (True, False))
+        yield Case(f"Compiled {name} steps, {hparams['backbone']}", "the default", None, *sides, 3)

@@ -24,7 +24,10 @@ Side = Callable[[], Work]
 
 
 class Extra(dict[str, float]):
-    """Work may return this: further durations by name, which get rows of their own."""
+    """Work may return this: further durations by name, each of which gets a row.
+
+    The name "" replaces the time that the work took.
+    """
 
 
 @dataclass
@@ -113,9 +116,9 @@ class _Runner:
 
     def _sample(self) -> None:
         """Proportional set sizes, so that pages which workers share count once."""
-        own, total = psutil.Process(self.process.pid), 0
-        children = own.children(recursive=True)
-        for process in children if self.commands else [own, *children]:
+        parent, total = psutil.Process(self.process.pid), 0
+        children = parent.children(recursive=True)
+        for process in children if self.commands else [parent, *children]:
             with contextlib.suppress(psutil.Error):
                 memory = process.memory_full_info()
                 total += getattr(memory, "pss", memory.rss)
@@ -153,9 +156,9 @@ def measure(case: Case) -> Iterator[str]:
         pairs = [[runner.time() for runner in runners] for _ in range(case.repeats)]
     memory = " / ".join(f"{runner.peak / 2**30:.2f}" for runner in runners)
     for key in pairs[0][0]:
-        times = [(own[key], other.get(key, other[""])) for own, other in pairs]
+        times = [(first[key], second.get(key, second[""])) for first, second in pairs]
         ours, theirs = map(statistics.median, zip(*times, strict=True))
-        ratios = [case.share * other / own for own, other in times]
+        ratios = [case.share * peer_time / our_time for our_time, peer_time in times]
         ratio, goal = statistics.median(ratios), ""
         if case.target and not key:
             goal = f"{case.target:g} missed" if ratio < case.target else f"{case.target:g}"

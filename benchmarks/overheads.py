@@ -36,12 +36,12 @@ def _loop(setting: Setting, algorithm: str, backbone: str) -> Work:
 
 def _bare(setting: Setting, algorithm: str, backbone: str) -> Work:
     run = _run(setting, algorithm, backbone)
-    batch, updater = run.minibatches(0), getattr(run.fast, "replay", None) or run.algorithm
+    batch, update = run.minibatches(0), run.fast or run.update
 
     def work() -> None:
         for step in range(run.algorithm.steps, run.algorithm.steps + _steps(setting, backbone)):
             run.reseed(step)  # The same draws as in the loop, since some decide what code runs.
-            updater.update(batch)
+            update(batch)
 
     return work
 

@@ -23,9 +23,9 @@ def pacs_subset(setting: Setting, per_class: int) -> Path:
     """A data folder of links to the first images of each domain and class."""
     folder = setting.new_folder()
     for source in PACS(setting.data_dir).root().glob("*/*/"):
-        (own := folder / "PACS" / source.parent.name / source.name).mkdir(parents=True)
+        (links := folder / "PACS" / source.parent.name / source.name).mkdir(parents=True)
         for image in sorted(source.iterdir())[:per_class]:
-            (own / image.name).symlink_to(image)
+            (links / image.name).symlink_to(image)
     return folder
 
 
@@ -55,12 +55,12 @@ def _whole_runs(setting: Setting) -> Iterator[Case]:
             steps = round(2 * 28 * per_class * _TRAINED_PER_EVALUATED / (3 * batch))
             flags += ["--data_dir", str(pacs_subset(setting, per_class)), "--steps", str(steps)]
         for precision in dict.fromkeys((auto, "fp32")):
-            own = ("--allow_partial_data", "--precision", precision)
+            extra = ("--allow_partial_data", "--precision", precision)
             yield Case(
                 f"ERM run on PACS, {name}, {precision}",
                 "DomainBed",
-                1.7 if precision == "fp32" else 4,
-                _train(setting, "dgfreq.train", *flags, *own),
+                1.68 if precision == "fp32" else 3.8,
+                _train(setting, "dgfreq.train", *flags, *extra),
                 _train(setting, "domainbed.scripts.train", *flags),
                 repeats=1 if setting.full or name == "ResNet-50" else 2,
                 commands=True,
@@ -109,10 +109,10 @@ def _sweep(setting: Setting) -> Case:
     flags += ["--hparams", json.dumps({"batch_size": batch}), "--skip_confirmation"]
     flags += ["--command_launcher", "local", "--data_dir", str(_noise_as_mnist(setting, count))]
 
-    def side(module: str, *own: str) -> Side:
+    def side(module: str, *extra: str) -> Side:
         def work() -> None:
             output = setting.new_folder()
-            argv = (module, "launch", *flags, *own, "--output_dir", output)
+            argv = (module, "launch", *flags, *extra, "--output_dir", output)
             python("-m", *argv, cwd=setting.domainbed)
             assert len(list(output.glob("*/done"))) == 24
 

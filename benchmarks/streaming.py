@@ -21,12 +21,18 @@ from dgfreq.protocols.inputs import AUGMENTATIONS
 _BATCH, _BATCHES = 96, 4
 
 
+def _tiled(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Repeated rather than stretched, since a blurred JPEG decodes faster than a real one."""
+    repeats = -(-size[1] // image.height), -(-size[0] // image.width), 1
+    return Image.fromarray(np.tile(image, repeats)[: size[1], : size[0]])
+
+
 def _enlarged(setting: Setting, data: Path, size: tuple[int, int]) -> Path:
     """The same images as larger JPEGs."""
     folder = setting.new_folder()
     for path in data.glob("PACS/*/*/*"):
         (copy := folder / path.relative_to(data)).parent.mkdir(parents=True, exist_ok=True)
-        Image.open(path).convert("RGB").resize(size).save(copy.with_suffix(".jpg"), quality=90)
+        _tiled(Image.open(path).convert("RGB"), size).save(copy.with_suffix(".jpg"), quality=90)
     return folder
 
 
@@ -91,11 +97,11 @@ def cases(setting: Setting) -> Iterator[Case]:
                 yield Case(
                     f"{what} {name}, one core",
                     "DomainBed's loader",
-                    None if augments else 4,
+                    None if augments else 3,
                     *sides,
                     3,
                 )
         for size, share in itertools.product((32, 64), (0, 0.5)):
-            sides = (partial(_steps, setting, data, size, own) for own in (share, 1))
+            sides = (partial(_steps, setting, data, size, room) for room in (share, 1))
             what = f"Streamed ConvNet steps at {size} px on {name}, room for {share:.0%}"
             yield Case(what, "cached steps", 0.8, *sides, 3)

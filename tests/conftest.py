@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from helpers import command, lacking
 from PIL import Image
-from samples import Lacking, make_sample
+from samples import Lacking, make_sample, stand_in_pacs
 
 torch.set_num_threads(1)
 
@@ -26,6 +27,21 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("cuda")
     items[:] = [item for item in items if bool(item.get_closest_marker("cuda")) == wanted]
+    if wanted:  # The default path comes first, since time on a GPU may run out.
+        items.sort(key=lambda item: (item.path.name != "test_cuda.py", "blocks" in item.name))
+    if wanted and not os.environ.get("DOMAINBED_PATH"):
+        items[:] = [item for item in items if "domainbed" not in item.fixturenames]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With --cuda, a skip is a failure, and each traceback is printed at once."""
+    report = yield
+    if item.config.getoption("cuda") and not report.passed:
+        if report.skipped:
+            report.outcome, report.longrepr = "failed", f"It was skipped: {report.longrepr[2]}"
+        print(f"\nFAILED {item.nodeid}\n{report.longreprtext}", file=sys.__stderr__, flush=True)
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,7 +59,7 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def unpack(tmp_path_factory):
+def unpack(tmp_path_factory, pytestconfig):
     """The folder that holds a sample of real data. Tests must not change it."""
     folders = {}
 
@@ -52,7 +68,9 @@ def unpack(tmp_path_factory):
             try:
                 make_sample(name, folder := tmp_path_factory.mktemp(name))
             except Lacking as reason:
-                lacking("data", str(reason))
+                if not (name == "pacs_sample" and pytestconfig.getoption("cuda")):
+                    lacking("data", str(reason))
+                stand_in_pacs(folder)
             folders[name] = folder
         return folders[name]
 

@@ -85,6 +85,20 @@ def _digits(folder):
             _save(image, folder / "digits" / domain / str(label) / f"{number:03}.png")
 
 
+def stand_in_pacs(folder):
+    """Tinted parts of scikit-learn's two photographs, laid out as the sample of PACS is."""
+    from sklearn.datasets import load_sample_images
+
+    photos, rng = load_sample_images().images, np.random.default_rng(0)
+    tints = rng.uniform(0.3, 1, (len(PACS.CLASSES), 3))
+    for domain in PACS.DOMAINS:
+        for name, tint in zip(PACS.CLASSES, tints, strict=True):
+            for number, (top, left) in enumerate(rng.integers(0, 200, (20, 2))):
+                part = photos[number % 2][top : top + 227, left : left + 227] * tint
+                path = folder / "PACS" / domain.folder / name / f"{number:02}.jpg"
+                _save(Image.fromarray(np.uint8(part)), path)
+
+
 def _domainbed_sweep(folder):
     if not (checkout := os.environ.get("DOMAINBED_PATH")):
         raise Lacking("needs a DomainBed checkout in DOMAINBED_PATH")

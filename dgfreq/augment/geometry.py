@@ -65,12 +65,12 @@ def _blend_rows(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     return F.embedding_bag(index, table, per_sample_weights=weight, mode="sum")
 
 
-def _blend_last_axis(images: Tensor, index: Tensor, weight: Tensor) -> Tensor:
-    """Resample (B, C, H, W) images along W. A compiler never stores the K gathered copies."""
-    shape = (*images.shape[:3], *index.shape[1:])
-    taps = images[..., None].expand(*images.shape, shape[4])
-    gathered = taps.gather(3, index.long()[:, None, None].expand(shape))
-    return (gathered * weight[:, None, None]).sum(4)
+def _resample(images: Tensor, axis: int, index: Tensor, weight: Tensor) -> Tensor:
+    """Along axis 2 or 3 of (B, C, H, W) images. A compiler never stores the K gathered copies."""
+    index, weight = (part[:, None].unsqueeze(5 - axis) for part in (index.long(), weight))
+    shape = [*images.shape, index.shape[4]]
+    copies, shape[axis] = images[..., None].expand(shape), index.shape[axis]
+    return (copies.gather(axis, index.expand(shape)) * weight).sum(4)
 
 
 def resized_crop(
@@ -88,8 +88,8 @@ def resized_crop(
     index, weight = (torch.where(flips[:, None, None], part.flip(1), part) for part in across)
     if not torch.compiler.is_compiling():
         return _resample_in_two_products(pixels, down, (index, weight), size)
-    columns = _blend_last_axis(pixels.permute(0, 3, 2, 1), down[0], down[1] / 255)
-    return _blend_last_axis(columns.transpose(2, 3), index, weight).clamp(0, 1)
+    rows = _resample(pixels.permute(0, 3, 1, 2), 2, down[0], down[1] / 255)
+    return _resample(rows, 3, index, weight).clamp(0, 1)
 
 
 def _resample_in_two_products(pixels: Tensor, down: Taps, across: Taps, size: int) -> Tensor:

@@ -76,7 +76,9 @@ def augment(
     if augmentation.jitter:
         amounts, turns = colour.random_jitter(augmentation.jitter, for_jitter)
         grey = for_grey[:, 0] < augmentation.grey
-        images = colour.jitter(images, amounts, turns, grey)
+        # An uncompiled crop lies transposed in memory, and colours are quickest in that order.
+        axes = (2, 2) if torch.compiler.is_compiling() else (2, 3)
+        images = colour.jitter(images.transpose(*axes), amounts, turns, grey).transpose(*axes)
     if augmentation.padding:
         corners = geometry.whole_numbers(for_padding, 2 * _PADDING)
         images = geometry.padded_crop(images, corners, _PADDING, augmentation.padding == "reflect")

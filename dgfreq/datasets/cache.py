@@ -20,7 +20,7 @@ from dgfreq.errors import DatasetError, UserError, counted, listing
 from dgfreq.files import atomic, cache_folder, digest, lock_on, make_writable_folder, write_json
 
 # Part of every key. Raise it when decoding or a generated dataset changes.
-_VERSION = 5
+_VERSION = 6
 _BLOCK = 32
 TITLE_FILE = "dataset.json"
 # The share of truncated files above which a benchmark is a damaged copy.

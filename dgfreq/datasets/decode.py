@@ -70,14 +70,23 @@ def _eight_bits(values: np.ndarray) -> tuple[np.ndarray, bool]:
     )
 
 
+def _shrinking(size: tuple[int, int], side: int) -> float:
+    """The factor by which an image of this size is made smaller, or 1."""
+    scale = min(side / min(size), _MAX_ASPECT * side / max(size))
+    return scale if scale < _LEAST_SHRINKING else 1
+
+
 def pixels_of(content: bytes, side: int) -> tuple[np.ndarray, bool, bool]:
-    """The image as a viewer shows it, with a shorter side of `side` if its own is far longer.
+    """The image as a viewer shows it. A large one has a shorter side of 1 to 1.5 times `side`.
 
     Also whether it was made smaller, and whether its grey levels were floats in [0, 1].
     """
     from PIL import Image, ImageOps
 
     shown: Image.Image = Image.open(io.BytesIO(content))
+    if shrinks := (scale := _shrinking(shown.size, side)) < 1:
+        # A JPEG is decoded at 1/2, 1/4 or 1/8 of its size if that is large enough.
+        shown.draft(None, (max(1, round(shown.width * scale)), max(1, round(shown.height * scale))))
     ImageOps.exif_transpose(shown, in_place=True)
     rescaled = False
     if shown.mode.startswith(("I", "F")):
@@ -88,8 +97,7 @@ def pixels_of(content: bytes, side: int) -> tuple[np.ndarray, bool, bool]:
         shown = Image.alpha_composite(white, shown.convert("RGBA"))
     if shown.mode != "RGB":
         shown = shown.convert("RGB")
-    scale = min(side / min(shown.size), _MAX_ASPECT * side / max(shown.size))
-    if shrinks := scale < _LEAST_SHRINKING:
+    if (scale := _shrinking(shown.size, side)) < 1:
         width, height = (max(1, round(length * scale)) for length in shown.size)
         shown = shown.resize((width, height), Image.Resampling.LANCZOS)
     return np.asarray(shown), shrinks, rescaled

@@ -1,13 +1,15 @@
 """A dataset that is too large for the cache gives the same pixels and the same run."""
 
+import io
 import shutil
 
 import numpy as np
 import pytest
 from helpers import assert_same_run
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dgfreq.datasets import Folder
+from dgfreq.datasets.decode import pixels_of
 from dgfreq.datasets.streaming import Kept, StreamedImages
 from dgfreq.errors import DatasetError
 
@@ -20,9 +22,27 @@ def folder(unpack, tmp_path_factory):
         (copy := root.joinpath(*path.parts[-3:])).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
         if number % 5 == 0:
-            Image.open(path).resize((640, 512)).save(copy)
+            Image.open(path).resize((640, 512) if number % 2 else (900, 700)).save(copy)
     copy.write_bytes(copy.read_bytes()[:-3000])
     return root
+
+
+@pytest.mark.parametrize(
+    ("size", "turned", "stored"),
+    [
+        ((1024, 768), False, (384, 512)),
+        ((1024, 768), True, (512, 384)),
+        ((2401, 1201), False, (336, 671)),
+        ((640, 480), False, (480, 640)),
+    ],
+)
+def test_a_large_jpeg_is_close_to_its_full_decoding(photos, size, turned, stored):
+    (exif := Image.Exif())[0x112] = 6 if turned else 1
+    Image.fromarray(photos[0]).resize(size).save(file := io.BytesIO(), "JPEG", exif=exif)
+    found, is_smaller, _ = pixels_of(file.getvalue(), 336)
+    expected = ImageOps.exif_transpose(Image.open(file)).resize(stored[::-1], Image.LANCZOS)
+    assert (found.shape[:2], is_smaller) == (stored, size != (640, 480))
+    assert np.abs(found.astype(int) - np.asarray(expected)).mean() < 2
 
 
 def pixels(data, rows):

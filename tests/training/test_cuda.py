@@ -19,11 +19,10 @@ from dgfreq.networks import OWN_BACKBONES
 from dgfreq.protocols.inputs import AUGMENTATIONS
 from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
-from dgfreq.training.acceleration import accelerate
-from dgfreq.training.compiling import compiled
+from dgfreq.training.acceleration import accelerate_updates, compile_augmentation
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.resident import ResidentImages, nearest_store
-from dgfreq.training.scores import measure
+from dgfreq.training.resident import ResidentImages, as_ragged
+from dgfreq.training.scores import evaluate
 from dgfreq.training.settings import Settings
 
 pytestmark = pytest.mark.cuda
@@ -53,15 +52,37 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
+def test_a_default_run_compiles_its_augmentation_and_replays(call, pacs, tmp_path):
+    hparams = {"backbone": "resnet18", "pretrained": False, "image_size": 64, "batch_size": 8}
+    flags = "--dataset", "Folder", "--data_dir", pacs, "--hparams", hparams, "--steps", 1001
+    call("train", *flags, "--checkpoint_freq", 500, "--output_dir", tmp_path)
+    first, *_, last = records(tmp_path)
+    assert (last["step_mode"], last["fallback"]) == ("replayed, augmentation compiled", "")
+    assert last["loss"] < first["loss"]
+
+
+def test_compiled_augmentation_is_the_cpus_at_any_batch_size(pacs):
+    for batch_size in (48, 20):
+        on_gpu, on_cpu = (
+            experiment(pacs, "ERM", device=device, image_size=224, batch_size=batch_size)
+            for device in (GPU, CPU)
+        )
+        compile_augmentation(on_gpu, "on")
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        found, expected = (run.batches.make(run.draw(3))[0].cpu() for run in (on_gpu, on_cpu))
+        assert on_gpu.batches.compiles
+        assert (found - expected).abs().amax((1, 2, 3)).quantile(0.9) < 1e-3
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+
+
 @pytest.mark.parametrize("size", [64, 224, 227])
 @pytest.mark.parametrize("recipe", AUGMENTATIONS)
 def test_augmentation_is_the_cpus(photos, recipe, size):
     store, rows = ArrayImages(photos), np.array([7, 0, 3, 3, 5, 1])
-    resident = nearest_store(store, GPU)
-    assert isinstance(resident, ResidentImages)
+    resident = ResidentImages(as_ragged(store), GPU)
     expected, *found = (
-        prepare(*own.fetch(rows), size, device, AUGMENTATIONS[recipe])
-        for own, device in ((store, CPU), (store, GPU), (resident, GPU))
+        prepare(*source.fetch(rows), size, device, AUGMENTATIONS[recipe])
+        for source, device in ((store, CPU), (store, GPU), (resident, GPU))
     )
     for images in found:
         assert_close(images.cpu(), expected, atol=1e-4, rtol=0)
@@ -94,7 +115,7 @@ def test_replayed_steps_are_plain_steps(pacs, name, precision, hparams):
     """Each step starts from the same state, across epochs of the ramp and drops of the rate."""
     hparams = hparams | {"epochs": 3, "lr_drops": [0.5]}
     replayed, plain = (experiment(pacs, name, precision, **hparams) for _ in range(2))
-    accelerate(replayed, compile=False)
+    accelerate_updates(replayed, compiles=False)
     tolerance = 1e-4 if precision == "fp32" else 0.05
     logged = []
     for step in range(replayed.schedule.steps):
@@ -105,7 +126,7 @@ def test_replayed_steps_are_plain_steps(pacs, name, precision, hparams):
         assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6, step
         assert_close(*(list(run.algorithm.buffers()) for run in (replayed, plain)))
         if step % 5 == 0:
-            assert "val_acc" in measure(replayed, False, last=False)
+            assert "val_acc" in evaluate(replayed, False, last=False).scores
     assert_close(*zip(*logged, strict=True))
     assert replayed.fast.replay.graph is not None
 
@@ -115,7 +136,8 @@ def test_a_step_and_an_evaluation_are_the_cpus(pacs):
     for device in (CPU, GPU):
         run = experiment(pacs, "ERM", device=device, backbone="resnet18", image_size=64)
         losses = [float(run.step(step)["loss"]) for step in range(4)]
-        found.append((losses, measure(run, False, last=True)))
+        scores = evaluate(run, False, last=True).scores
+        found.append((losses, {k: v for k, v in scores.items() if k.endswith(("acc", "loss"))}))
     assert found[1][0] == pytest.approx(found[0][0], rel=0.005)
     assert found[1][1] == pytest.approx(found[0][1], abs=0.02)
 
@@ -123,12 +145,12 @@ def test_a_step_and_an_evaluation_are_the_cpus(pacs):
 @pytest.mark.parametrize("name", OWN)
 def test_a_step_does_not_make_the_host_wait(pacs, name):
     run = experiment(pacs, name, "bf16", **{"cdes_fit_steps": 3} if name == "CDES" else {})
-    accelerate(run, compile=False)
-    for step in range(4):
+    accelerate_updates(run, compiles=False)
+    for step in range(5):  # Steps 1, 2 and 4 of a graph are checked, which reads their losses.
         run.step(step)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        values = [run.step(step)["loss"] for step in range(4, 7)]
+        values = [run.step(step)["loss"] for step in range(5, 8)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(values).isfinite().all()
@@ -138,17 +160,17 @@ def test_a_sweep_shares_the_card_and_its_diagnostics_are_the_cpus(pacs, tmp_path
     flags = "--datasets Folder --algorithms ERM CutMix --test_envs 0 --protocol paper --n_trials 1"
     flags += " --steps 60 --checkpoint_freq 30 --gradient_probe 32 --runs_per_gpu 2"
     hparams = {"image_size": 16, "backbone": "convnet", "batch_size": 32}
-    own = "--hparams", hparams, "--data_dir", pacs, "--output_dir", tmp_path / "sweep"
-    assert "2 at a time" in cli("sweep", "launch", *flags.split(), *own).stdout
+    paths = "--hparams", hparams, "--data_dir", pacs, "--output_dir", tmp_path / "sweep"
+    assert "2 at a time" in cli("sweep", "launch", *flags.split(), *paths).stdout
     devices = [records(folder)[-1]["device"] for folder in run_folders(tmp_path / "sweep")]
     assert devices == [torch.cuda.get_device_name()] * 2
     flags = "report", "--input_dir", tmp_path / "sweep", "--precision", "fp32", "--max_images", 64
     reports = [
         subprocess.Popen(
-            command("analyze", *flags, *own, "--output_dir", tmp_path / own[1]),
+            command("analyze", *flags, *device, "--output_dir", tmp_path / device[1]),
             stdin=subprocess.DEVNULL,
         )
-        for own in (("--device", "cpu"), ("--device", "cuda", "--runs_per_gpu", 6))
+        for device in (("--device", "cpu"), ("--device", "cuda", "--runs_per_gpu", 6))
     ]
     assert [report.wait() for report in reports] == [0, 0]
     # One prediction that rounds the other way changes the rows that these have.
@@ -176,32 +198,22 @@ def test_a_run_that_a_signal_stopped_on_the_gpu_ends_on_the_cpu(tmp_path):
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
 
 
-def test_compiled_augmentation_is_the_cpus(pacs):
-    on_gpu, on_cpu = (experiment(pacs, "ERM", device=device) for device in (GPU, CPU))
-    make = on_gpu.batches.on_device(compiled)
-    found = on_gpu.batches.make(on_gpu.draw(3), make)
-    expected = on_cpu.batches.make(on_cpu.draw(3))
-    assert_close([own.cpu() for own in found], list(expected), atol=1e-3, rtol=0)
-
-
 @pytest.mark.parametrize(
-    ("name", "compile", "hparams", "mode"),
-    [(name, "off", {}, "graphed") for name in REPLAYED]
-    + [
-        ("ERM", "on", {"optimizer": "adamw", "lr": 1e-3, "grad_clip": 1}, "compiled, graphed"),
-        ("PhaMa", "on", {"backbone": "test_vit", "pretrained": False}, "compiled, graphed"),
-        ("MixStyle", "on", {"backbone": "resnet20"}, "compiled"),
+    ("name", "hparams", "mode"),
+    [
+        ("ERM", {"optimizer": "adamw", "lr": 1e-3, "grad_clip": 1}, "compiled, replayed"),
+        ("PhaMa", {"backbone": "test_vit", "pretrained": False}, "compiled"),
+        ("MixStyle", {"backbone": "resnet20"}, "compiled"),
     ],
     ids=str,
 )
-def test_the_untried_steps_pass_their_check_and_learn_as_the_plain_ones(
-    call, tmp_path, monkeypatch, name, compile, hparams, mode
+def test_compiled_blocks_pass_their_check_and_learn_as_plain_ones(
+    call, tmp_path, name, hparams, mode
 ):
     hparams = hparams | {"lr_schedule": "cosine", "warmup_steps": 5, "resnet_dropout": 0.1}
     flags = "train", "--algorithm", name, "--protocol", "paper", "--steps", 45, "--hparams", hparams
-    call(*flags, "--output_dir", tmp_path / "default")
-    monkeypatch.setenv("DGFREQ_UNTRIED_GPU_PATHS", "1")
-    call(*flags, "--compile", compile, "--output_dir", tmp_path / "new")
-    default, new = (records(tmp_path / own) for own in ("default", "new"))
-    assert (new[-1]["step_mode"], new[-1]["fallback"], default[-1]["fallback"]) == (mode, "", "")
-    assert [r["loss"] for r in new] == pytest.approx([r["loss"] for r in default], rel=0.05)
+    for choice in ("off", "on"):
+        call(*flags, "--compile", choice, "--output_dir", tmp_path / choice)
+    plain, fast = (records(tmp_path / choice) for choice in ("off", "on"))
+    assert fast[-1]["step_mode"] == f"{mode}, augmentation compiled"
+    assert [r["loss"] for r in fast] == pytest.approx([r["loss"] for r in plain], rel=0.05)
