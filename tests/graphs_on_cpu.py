@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dgfreq.training import acceleration, experiment
-from dgfreq.training.resident import ResidentImages, as_ragged
+from dgfreq.training.resident import ResidentImages
 
 
 def tensors(*trees):
@@ -63,9 +63,6 @@ def recording(graph, stream):
 def install(monkeypatch):
     """Make runs on the CPU keep their pixels "on the device", and record graphs."""
 
-    def resident(store, device):
-        return ResidentImages(source, device) if (source := as_ragged(store)) else store
-
     stand_ins = {
         "CUDAGraph": Graph,
         "graph": recording,
@@ -77,5 +74,5 @@ def install(monkeypatch):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(acceleration, "_is_gpu", lambda device: True)
-    monkeypatch.setattr(experiment, "nearest_store", resident)
+    monkeypatch.setattr(experiment, "nearest_store", ResidentImages)
     monkeypatch.setattr(Graph, "replays", 0)

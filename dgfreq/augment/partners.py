@@ -15,14 +15,14 @@ def shifted_partners(count: int, rng: torch.Generator) -> Tensor:
 
 
 def other_class_partners(labels: Tensor, rng: torch.Generator) -> Tensor:
-    """(B,) indices, each uniform over the images of other classes; its own if there is none."""
+    """(B,) indices, each uniform over the images of other classes; itself if there is none."""
     ranked, order = labels.sort(stable=True)
     first = torch.searchsorted(ranked, labels)
-    own = torch.searchsorted(ranked, labels, right=True) - first
-    others = len(labels) - own
+    alike = torch.searchsorted(ranked, labels, right=True) - first
+    others = len(labels) - alike
     draw = torch.randint(2**62, labels.shape, generator=rng, device=labels.device)
     place = draw % others.clamp_min(1)
-    place = (place + own * (place >= first)).clamp_max(len(labels) - 1)
+    place = (place + alike * (place >= first)).clamp_max(len(labels) - 1)
     return torch.where(others > 0, order[place], torch.arange(len(labels), device=labels.device))
 
 

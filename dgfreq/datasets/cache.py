@@ -20,7 +20,7 @@ from dgfreq.errors import DatasetError, UserError, counted, listing
 from dgfreq.files import atomic, cache_folder, digest, lock_on, make_writable_folder, write_json
 
 # Part of every key. Raise it when decoding or a generated dataset changes.
-_VERSION = 6
+_VERSION = 7
 _BLOCK = 32
 TITLE_FILE = "dataset.json"
 # The share of truncated files above which a benchmark is a damaged copy.
@@ -122,10 +122,10 @@ def _room() -> float:
 def _packer(paths: Sequence[str], side: int, file: BinaryIO) -> Packer | None:
     """None if, judging by a sample, the pixels of all images fit into the cache."""
     sample = _try_decode(paths[:: max(1, len(paths) // _BLOCK)], side)
-    decoded, scale = [own for own in sample if isinstance(own, Decoded)], len(paths) / len(sample)
-    if scale * sum(own.pixels.size for own in decoded) <= _room():
+    decoded, scale = [one for one in sample if isinstance(one, Decoded)], len(paths) / len(sample)
+    if scale * sum(image.pixels.size for image in decoded) <= _room():
         return None
-    reserved = scale * sum(own.pixels.size for own in decoded if own.downscaled)
+    reserved = scale * sum(image.pixels.size for image in decoded if image.downscaled)
     return Packer(file, paths, _room(), reserved)
 
 
@@ -173,9 +173,7 @@ def _decode_all(name: str, paths: Sequence[str], side: int, file: BinaryIO) -> I
             f"{counted(len(problems), 'image')} of {name} cannot be read. Replace or remove:"
             + listing(problems, limit=1000)
         )
-    packed = (
-        {"kept": np.array(packer.kept, np.int8), "ends": np.array(packer.ends)} if packer else {}
-    )
+    packed = {k: np.array(getattr(packer, k)) for k in ("is_decoded", "ends")} if packer else {}
     return packed | {
         "shapes": np.array(shapes),
         "checksums": np.array(checksums, np.int64),
@@ -210,7 +208,7 @@ def load_files(
     )
     shapes = index["shapes"]
     images: StreamedImages | ArrayImages | RaggedImages
-    if "kept" in index:
+    if "is_decoded" in index:
         images = StreamedImages(paths, side, flat, index)
     elif (shapes == shapes[0]).all():
         images = ArrayImages(flat.reshape(-1, *shapes[0]))

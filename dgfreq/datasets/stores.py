@@ -69,6 +69,9 @@ class ArrayImages:
     def __init__(self, array: np.ndarray) -> None:
         self.array = np.asarray(array)
 
+    flat = property(lambda self: self.array.reshape(-1))
+    shapes = property(lambda self: np.tile(self.array.shape[1:], (len(self.array), 1)))
+
     @functools.cached_property
     def checksums(self) -> np.ndarray:
         return np.array([pixel_checksum(image) for image in self.array], np.int64)

@@ -1,6 +1,5 @@
 """Images that are decoded as they are needed, for a dataset too large for the cache."""
 
-import enum
 import functools
 import os
 from collections.abc import Iterable, Sequence
@@ -13,14 +12,6 @@ import numpy as np
 from dgfreq.datasets.decode import DECODE_THREADS, Decoded, pixels_of
 from dgfreq.datasets.stores import Batch, slots_of
 from dgfreq.errors import DatasetError
-
-
-class Kept(enum.IntEnum):
-    """How the cache holds an image."""
-
-    NOT_AT_ALL = 0
-    AS_ITS_FILE = 1
-    AS_PIXELS = 2
 
 
 class Packer:
@@ -38,22 +29,21 @@ class Packer:
         self.file, self.holds_files = file, total <= room
         self.spare = room - total if self.holds_files else room
         self.reserved = reserved
-        self.kept: list[Kept] = []
+        self.is_decoded: list[bool] = []
         self.ends = [0]
 
     def add(self, image: Decoded, truncated: bool) -> None:
-        kept = Kept.AS_ITS_FILE if self.holds_files else Kept.NOT_AT_ALL
         extra = image.pixels.size - (len(image.content) if self.holds_files else 0)
         if image.downscaled:
             self.reserved = max(0, self.reserved - image.pixels.size)
         free = self.spare if image.downscaled else self.spare - self.reserved
         # Pillow reads a truncated file only under a switch that all threads share.
-        if truncated or extra <= free:
-            kept, self.spare = Kept.AS_PIXELS, self.spare - extra
+        if is_decoded := truncated or extra <= free:
+            self.spare -= extra
             self.file.write(image.pixels.data)
         elif self.holds_files:
             self.file.write(image.content)
-        self.kept.append(kept)
+        self.is_decoded.append(is_decoded)
         self.ends.append(self.file.tell())
 
 
@@ -68,20 +58,20 @@ class StreamedImages:
 
     Args:
         pack: what a `Packer` wrote.
-        index: its `kept` and `ends`, and the images' `shapes` and `checksums`.
+        index: its `is_decoded` and `ends`, and the images' `shapes` and `checksums`.
     """
 
     def __init__(
         self, paths: Sequence[str], side: int, pack: np.ndarray, index: dict[str, np.ndarray]
     ) -> None:
         self.paths, self.side, self.pack = paths, side, np.asarray(pack)
-        self.kept, self.ends = index["kept"], index["ends"]
+        self.is_decoded, self.ends = index["is_decoded"], index["ends"]
         self.shapes, self.checksums = index["shapes"], index["checksums"]
         self._ahead: dict[bytes, list[Future[list[np.ndarray]]]] = {}
 
     def _image(self, row: int) -> np.ndarray:
         stored = self.pack[self.ends[row] : self.ends[row + 1]]
-        if self.kept[row] == Kept.AS_PIXELS:
+        if self.is_decoded[row]:
             return stored.reshape(self.shapes[row])
         try:
             content = stored.tobytes() or Path(self.paths[row]).read_bytes()
@@ -102,7 +92,7 @@ class StreamedImages:
             future.cancel()
 
     def fetch(self, rows: np.ndarray) -> Batch:
-        if len(rows) == 1:  # As DomainBed's loaders ask, each in a process of its own.
+        if len(rows) == 1:  # As DomainBed's loaders ask, each in its own process.
             return slots_of([self._image(rows[0])])
         parts = self._ahead.pop(rows.tobytes(), None) or self._start(rows)
         return slots_of([image for part in parts for image in part.result()])

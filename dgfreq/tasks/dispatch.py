@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dgfreq.errors import UserError, counted
 from dgfreq.files import check_writable, lock_on, make_writable_folder
+from dgfreq.registry import bridge
 from dgfreq.runs.folder import RunFolder
 from dgfreq.tasks import reasons
 from dgfreq.tasks.config import Launcher
@@ -29,6 +30,18 @@ def require_known(state: Survey) -> None:
         )
 
 
+def _call_domainbeds_launcher(name: str, commands: list[str] | None) -> None:
+    """Without commands it is only looked up. It may return before they have started."""
+    from dgfreq.tasks.child import in_child
+
+    def launch() -> None:
+        launcher = bridge("lookup").command_launcher(name)
+        if commands:
+            launcher(commands)
+
+    in_child(launch)
+
+
 def check_launcher(root: Path, launcher: Launcher, dry_run: bool = False) -> list[str]:
     """Refuse, before any long work, what the launcher or the folder cannot do. Returns notes."""
     notes = []
@@ -39,9 +52,7 @@ def check_launcher(root: Path, launcher: Launcher, dry_run: bool = False) -> lis
         if not dry_run:
             queue.call("sbatch", "--version")
     elif launcher.command_launcher != "local":
-        from dgfreq.tasks import external
-
-        external.check(launcher.command_launcher)
+        _call_domainbeds_launcher(launcher.command_launcher, None)
     if not dry_run:
         check_writable(root)
     return notes
@@ -73,9 +84,12 @@ def dispatch(work: Work, root: Path, launcher: Launcher, wait: bool = False) -> 
 
             run_here(work, submission)
         elif tasks and kind != "slurm":
-            from dgfreq.tasks.external import hand_over
+            from dgfreq.tasks.job import command
 
-            hand_over(work, submission)
+            submission.save_with(work)
+            _call_domainbeds_launcher(
+                kind, [f"{command(submission)} {n}" for n in range(len(jobs))]
+            )
     state = survey(root, work.payloads)
     return _wait_for(state) if kind == "local" or wait else state
 

@@ -13,7 +13,7 @@ from dgfreq.files import read_json
 from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.tasks import queue
-from dgfreq.tasks.pool import record_failure, run_pool
+from dgfreq.tasks.pool import is_called_off, record_failure, run_pool
 from dgfreq.tasks.slots import make_slots, visible_gpus
 from dgfreq.tasks.work import Submission, Work
 
@@ -49,20 +49,16 @@ def job_main(folder: str, index: int) -> int:
     root, launcher, tasks = Path(submission.root), submission.launcher, submission.jobs[index]
     folders = [RunFolder(root / task) for task in tasks]
 
-    def cancelled() -> bool:
-        return submission.is_cancelled() or submission.was_moved()
-
     def remaining() -> list[str]:
         return [f.path.name for f in folders if not (f.done.exists() or f.failure.exists())]
 
     if submission.is_slurm and launcher.gpus and work.site.device == "auto":
         work.site = msgspec.structs.replace(work.site, device="cuda")
     slots = make_slots(work, launcher, visible_gpus(work.site.device, in_job=True), len(tasks))
-    to_run = [] if stop or cancelled() else remaining()
-    events = run_pool(work, to_run, root, slots, launcher.retries, stop, cancelled)
-    for task in filter(None, events):
+    to_run = [] if stop or is_called_off(submission) else remaining()
+    for task in filter(None, run_pool(work, submission, to_run, slots, stop)):
         print(f"Ended: {root / task}", flush=True)
-    if stop and submission.is_slurm and not cancelled() and remaining():
+    if stop and submission.is_slurm and not is_called_off(submission) and remaining():
         _requeue_if_evicted(submission, remaining(), stop)
     return 0 if all(folder.done.exists() for folder in folders) else UNFINISHED
 

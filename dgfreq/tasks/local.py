@@ -30,9 +30,6 @@ def run_here(work: Work, submission: Submission) -> None:
     if gpus:  # Each task sees only the GPU of its slot.
         work = msgspec.structs.replace(work, site=msgspec.structs.replace(work.site, device="cuda"))
 
-    def cancelled() -> bool:
-        return submission.is_cancelled() or submission.was_moved()
-
     def describe(task: str) -> str:
         text = module.describe_task(work.payloads[task], root / task)
         if failure := RunFolder(root / task).read_failure():
@@ -42,7 +39,7 @@ def run_here(work: Work, submission: Submission) -> None:
     print(f"Running {len(tasks)} here, {min(len(slots), len(tasks))} at a time.", flush=True)
     stop = StopFlag()
     with stop.installed():
-        events = run_pool(work, tasks, root, slots, launcher.retries, stop, cancelled)
+        events = run_pool(work, submission, tasks, slots, stop)
         _show_progress(events, root, tasks, len(slots), describe)
     if submission.was_moved():
         raise UserError(

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.tasks.child import WAITING, Child
 from dgfreq.tasks.slots import Slot
-from dgfreq.tasks.work import Work
+from dgfreq.tasks.work import Submission, Work
 
 
 def preload(work: Work) -> Any:
@@ -106,19 +106,18 @@ def _has_compiled() -> bool:
     return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
 
 
+def is_called_off(submission: Submission) -> bool:
+    return submission.is_cancelled() or submission.was_moved()
+
+
 def run_pool(
-    work: Work,
-    tasks: Sequence[str],
-    root: Path,
-    slots: Sequence[Slot],
-    retries: int,
-    stop: StopFlag,
-    cancelled: Callable[[], bool],
+    work: Work, submission: Submission, tasks: Sequence[str], slots: Sequence[Slot], stop: StopFlag
 ) -> Iterator[str | None]:
     """Run the tasks until all have ended or `stop`, which the caller has installed.
 
     Yields each ended id, and None when idle.
     """
+    root, retries = Path(submission.root), submission.launcher.retries
     if tasks:
         preload(work)
     waiting = deque(task for task in tasks if not RunFolder(root / task).done.exists())
@@ -130,7 +129,7 @@ def run_pool(
         for worker in workers if stop else ():
             worker.terminate()
         ready: list[Any] = wait(workers, timeout=0.5)
-        if cancelled():  # Asked now, since it may be why those have ended.
+        if is_called_off(submission):  # Asked now, since it may be why those have ended.
             stop.received.add(signal.SIGTERM)
         for worker in ready:
             task, (outcome, cause) = worker.task, worker.result()

@@ -1,13 +1,13 @@
 """From the rows and the draws of a step to its images and labels."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dgfreq.augment.pipeline import augment, prepare
+from dgfreq.augment.pipeline import augment, draw_uniform, prepare
 from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
 from dgfreq.errors import UserError
@@ -15,20 +15,11 @@ from dgfreq.protocols.inputs import Augmentation
 from dgfreq.training.compiling import compiled
 
 
-class Draw(NamedTuple):
-    """All that is random in a step's data: the rows, how many each domain gives, and the draws."""
-
-    rows: np.ndarray
-    counts: list[int]
-    uniform: np.ndarray
-
-    def by_domain(self, images: Tensor, labels: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return list(zip(images.split(self.counts), labels.split(self.counts), strict=True))
-
-
 class Batches:
-    """Attributes:
-    compiles: whether the augmentation is compiled. It turns false if that fails.
+    """Makes augmented batches on a device.
+
+    Attributes:
+        compiles: whether the augmentation is compiled. It turns false if that fails.
     """
 
     def __init__(
@@ -37,12 +28,10 @@ class Batches:
         self.data, self.device, self.size, self.augmentation = data, device, size, augmentation
         self.compiles, self._checked = False, set[Any]()
 
-    def make(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        pixels, sizes = self.data.images.fetch(draw.rows)
-        settings = self.size, self.device, self.augmentation, draw.uniform, self._augment
-        return prepare(pixels, sizes, *settings), to_device(
-            self.data.labels[draw.rows], self.device
-        )
+    def make(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        (pixels, sizes), uniform = self.data.images.fetch(rows), draw_uniform(rng, len(rows))
+        settings = self.size, self.device, self.augmentation, uniform, self._augment
+        return prepare(pixels, sizes, *settings), to_device(self.data.labels[rows], self.device)
 
     def _augment(self, pixels: Tensor, sizes: Tensor, uniform: Tensor, *settings: Any) -> Tensor:
         if self.compiles:

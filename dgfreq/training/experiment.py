@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dgfreq.algorithms.base import Minibatches
 from dgfreq.algorithms.optimization import Optimization
-from dgfreq.augment.pipeline import draw_uniform
 from dgfreq.datasets import Data
 from dgfreq.datasets.streaming import StreamedImages
 from dgfreq.errors import UserError, counted
@@ -22,7 +21,7 @@ from dgfreq.hparams import seed_hash
 from dgfreq.networks.modes import set_precision
 from dgfreq.networks.network import BatchNorm
 from dgfreq.protocols.inputs import AUGMENTATIONS
-from dgfreq.training.batches import Batches, Draw
+from dgfreq.training.batches import Batches
 from dgfreq.training.resident import nearest_store
 from dgfreq.training.schedule import Schedule
 from dgfreq.training.settings import Settings
@@ -130,20 +129,16 @@ class Experiment:
             self.schedule.batch(step, np.random.default_rng(self._seeds(step)[2]))
         )
 
-    def draw(self, step: int) -> Draw:
-        """The step's rows and draws, with the generators seeded for it."""
+    def minibatches(self, step: int) -> list[tuple[Tensor, Tensor]]:
+        """The step's augmented images and labels by domain, with the generators seeded for it."""
         if isinstance(store := self.data.images, StreamedImages):
             ahead = range(step, min(step + 1 + _STEPS_AHEAD, self.schedule.steps))
             store.fetch_ahead(map(self._rows, ahead))
         rng = self.reseed(step)
         by_domain = self.schedule.batch(step, rng)
-        rows = np.concatenate(by_domain)
-        return Draw(rows, [len(part) for part in by_domain], draw_uniform(rng, len(rows)))
-
-    def minibatches(self, step: int) -> list[tuple[Tensor, Tensor]]:
-        """The step's augmented images and labels by domain."""
-        draw = self.draw(step)
-        return draw.by_domain(*self.batches.make(draw))
+        images, labels = self.batches.make(np.concatenate(by_domain), rng)
+        counts = [len(rows) for rows in by_domain]
+        return list(zip(images.split(counts), labels.split(counts), strict=True))
 
     def step(self, step: int) -> dict[str, Any]:
         # The probe's steps compute other gradients than those that a fast step is made for.

@@ -13,21 +13,19 @@ _UPLOAD_BYTES = 2**26
 
 
 class ResidentImages:
-    """`RaggedImages` on a device."""
+    """A store's images on a device, one after another."""
 
-    def __init__(self, source: RaggedImages, device: torch.device) -> None:
-        self.source, self.shapes = source, source.shapes
-        self.layout = to_device(np.column_stack([source.ends[:-1], self.shapes[:, :2]]), device)
+    def __init__(self, source: ArrayImages | RaggedImages, device: torch.device) -> None:
+        self.checksums, self.shapes = source.checksums, source.shapes
+        lengths = self.shapes.prod(1)
+        starts = lengths.cumsum() - lengths
+        self.layout = to_device(np.column_stack([starts, self.shapes[:, :2]]), device)
         # The last image's slot reaches beyond it.
         length, longest_line = len(source.flat), int(self.shapes[:, 1:].prod(1).max())
         self.flat = torch.zeros(length + longest_line, dtype=torch.uint8, device=device)
         for start in range(0, length, _UPLOAD_BYTES):
             part = torch.tensor(source.flat[start : start + _UPLOAD_BYTES])
             self.flat[start : start + len(part)] = part
-
-    @property
-    def checksums(self) -> np.ndarray:
-        return self.source.checksums
 
     def fetch(self, rows: np.ndarray) -> Batch:
         return batch_of(lambda chosen: self._slots(rows[chosen]), self.shapes[rows, :2])
@@ -41,18 +39,9 @@ class ResidentImages:
         return pixels.unflatten(2, (width, channels))
 
 
-def as_ragged(store: ImageStore) -> RaggedImages | None:
-    if not isinstance(store, ArrayImages):
-        return store if isinstance(store, RaggedImages) else None
-    count, *shape = store.array.shape
-    ragged = RaggedImages(store.array.reshape(-1), np.tile(shape, (count, 1)))
-    ragged.checksums = store.checksums
-    return ragged
-
-
 def nearest_store(store: ImageStore, device: torch.device) -> ImageStore:
     """The same images on `device`, if that is a GPU with room to spare."""
-    if device.type != "cuda" or not (source := as_ragged(store)):
+    if device.type != "cuda" or not isinstance(store, ArrayImages | RaggedImages):
         return store
     room = _SHARE * (torch.cuda.mem_get_info(device)[0] - _FOR_THE_MODEL)
-    return ResidentImages(source, device) if source.flat.nbytes <= room else store
+    return ResidentImages(store, device) if store.flat.nbytes <= room else store

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from dgfreq.datasets import Folder
 from dgfreq.datasets.decode import pixels_of
-from dgfreq.datasets.streaming import Kept, StreamedImages
+from dgfreq.datasets.streaming import StreamedImages
 from dgfreq.errors import DatasetError
 
 
@@ -50,15 +50,13 @@ def pixels(data, rows):
     return [slots[[n]][0, :height, :width] for n, (height, width) in enumerate(sizes)]
 
 
-@pytest.mark.parametrize(
-    ("room", "kinds"),
-    [("0", {Kept.NOT_AT_ALL, Kept.AS_PIXELS}), ("5MB", {Kept.AS_ITS_FILE, Kept.AS_PIXELS})],
-)
-def test_every_image_is_the_cached_one(folder, monkeypatch, room, kinds):
+@pytest.mark.parametrize(("room", "holds_files"), [("0", False), ("5MB", True)])
+def test_every_image_is_the_cached_one(folder, monkeypatch, room, holds_files):
     cached = Folder(folder, allow_partial=True).load()
     monkeypatch.setenv("DGFREQ_CACHE_GB", room)
     streamed = Folder(folder, allow_partial=True).load()
-    assert set(streamed.images.kept) == kinds
+    assert set(streamed.images.is_decoded) == {False, True}
+    assert np.diff(streamed.images.ends).all() == holds_files
     assert streamed.images.pack.size <= (
         227 * 227 * 3 if room == "0" else 5 * 2**20 + 227 * 227 * 3
     )
@@ -72,7 +70,7 @@ def test_every_image_is_the_cached_one(folder, monkeypatch, room, kinds):
 def test_the_room_holds_the_slowest_images_first_and_then_others(folder, monkeypatch):
     monkeypatch.setenv("DGFREQ_CACHE_GB", "13MB")
     images = Folder(folder, allow_partial=True).load().images
-    decoded, large = images.kept == Kept.AS_PIXELS, images.shapes[:, 0] > 227
+    decoded, large = images.is_decoded, images.shapes[:, 0] > 227
     assert decoded[large].all()
     assert 10 < decoded[~large].sum() < (~large).sum()
 

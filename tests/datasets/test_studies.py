@@ -260,10 +260,10 @@ def test_under_given_a_step_draws_from_a_few_domains_that_keep_their_places(tmp_
     experiment = Experiment(settings, data, torch.device("cpu"), "fp32")
     seen = collections.Counter()
     for step in range(50):
-        draw = experiment.draw(step)
-        assert (len(draw.counts), sorted(filter(None, draw.counts))) == (24, [4, 4, 4])
-        places = np.repeat(range(24), draw.counts)
-        seen.update(set(zip(places, data.domain_numbers[draw.rows], strict=True)))
+        counts = [len(labels) for _, labels in experiment.minibatches(step)]
+        assert (len(counts), sorted(filter(None, counts))) == (24, [4, 4, 4])
+        places = np.repeat(range(24), counts)
+        seen.update(set(zip(places, data.domain_numbers[experiment._rows(step)], strict=True)))
     assert len({place for place, _ in seen}) == len({domain for _, domain in seen}) == len(seen)
     assert all(int(settings.dataset.domain_names()[d]) % 5 in (0, 1, 3) for _, d in seen)
     assert seen[0, 0] > 25  # The large camera is in most steps.

@@ -91,7 +91,8 @@ from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
 from dgfreq.tasks.pool import run_pool
 from dgfreq.tasks.slots import Slot
-from dgfreq.tasks.work import Work
+from dgfreq.tasks.config import Launcher
+from dgfreq.tasks.work import Work, new_submission
 
 def run_task(payload, site, folder, stop):
     with open("starts", "a") as file:
@@ -107,7 +108,8 @@ for plugins in ((), ("json",)):
     kinds = {task: task[0] for task in payloads}
     work = Work("__main__", payloads, Site(plugins=plugins), imports=["torch._dynamo"], kinds=kinds)
     (root := Path(f"root{len(plugins)}")).mkdir()
-    ended = run_pool(work, list(payloads), root, [Slot(None, 1)], 0, StopFlag(), lambda: False)
+    (submission := new_submission(root, [list(payloads)], Launcher(retries=0))).save()
+    ended = run_pool(work, submission, list(payloads), [Slot(None, 1)], StopFlag())
     assert sorted(filter(None, ended)) == sorted(payloads)
     assert not list(root.glob("*/failure.json"))
 """

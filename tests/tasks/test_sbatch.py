@@ -8,8 +8,8 @@ from helpers import TINY
 from dgfreq.spec import Site
 from dgfreq.tasks import job, sbatch
 from dgfreq.tasks.config import Launcher
-from dgfreq.tasks.script import batch_text
 from dgfreq.tasks.slots import make_slots
+from dgfreq.tasks.slurm import batch_text
 from dgfreq.tasks.work import Work, new_submission
 
 ONE = (*TINY, "--n_trials", 1, "--test_envs", 0)
@@ -49,7 +49,7 @@ def test_options_mean_what_sbatch_means(
 )
 def test_a_default_can_be_left_out_or_replaced(tmp_path, table, wanted, unwanted):
     sbatch.check(launcher := Launcher("slurm", mem_gb=8, sbatch=table))
-    script = batch_text(new_submission(tmp_path, [["a"]], launcher), 1)
+    script = batch_text(new_submission(tmp_path, [["a"]], launcher))
     assert all(f"#SBATCH --{option}\n" in script for option in wanted)
     assert not any(word in script for word in ("False", *unwanted.split("|")))
 
@@ -70,8 +70,8 @@ def test_a_job_without_cpus_per_task_shares_out_its_cores(monkeypatch, table, th
 
 def test_the_installed_submitit_writes_an_array_as_its_logs_are_sought(tmp_path):
     """This is what to run before the bound on submitit is raised."""
-    submission = new_submission(tmp_path, [["a"], ["b"], ["c"]], Launcher("slurm"))
-    script, submission.job_id = batch_text(submission, 2, after=["5", "6"]), "%A"
+    submission = new_submission(tmp_path, [["a"], ["b"], ["c"]], Launcher("slurm", 2))
+    script, submission.job_id = batch_text(submission, after=["5", "6"]), "%A"
     log = str(submission.job_log(1)).replace("%A_1", "%A_%a")
     for option in ("array=0-2%2", "dependency=afterany:5:6", f"output={log}", "open-mode=append"):
         assert f"#SBATCH --{option}\n" in script

@@ -21,7 +21,7 @@ from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.acceleration import accelerate_updates, compile_augmentation
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.resident import ResidentImages, as_ragged
+from dgfreq.training.resident import ResidentImages
 from dgfreq.training.scores import evaluate
 from dgfreq.training.settings import Settings
 
@@ -69,7 +69,10 @@ def test_compiled_augmentation_is_the_cpus_at_any_batch_size(pacs):
         )
         compile_augmentation(on_gpu, "on")
         graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        found, expected = (run.batches.make(run.draw(3))[0].cpu() for run in (on_gpu, on_cpu))
+        found, expected = (
+            run.batches.make(np.arange(batch_size), run.reseed(3))[0].cpu()
+            for run in (on_gpu, on_cpu)
+        )
         assert on_gpu.batches.compiles
         assert (found - expected).abs().amax((1, 2, 3)).quantile(0.9) < 1e-3
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
@@ -79,7 +82,7 @@ def test_compiled_augmentation_is_the_cpus_at_any_batch_size(pacs):
 @pytest.mark.parametrize("recipe", AUGMENTATIONS)
 def test_augmentation_is_the_cpus(photos, recipe, size):
     store, rows = ArrayImages(photos), np.array([7, 0, 3, 3, 5, 1])
-    resident = ResidentImages(as_ragged(store), GPU)
+    resident = ResidentImages(store, GPU)
     expected, *found = (
         prepare(*source.fetch(rows), size, device, AUGMENTATIONS[recipe])
         for source, device in ((store, CPU), (store, GPU), (resident, GPU))

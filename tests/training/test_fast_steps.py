@@ -93,7 +93,7 @@ def ragged(photos):
 def assert_makes_the_plain_batch(maker, store, rows):
     uniform = draw_uniform(np.random.default_rng(len(rows)), len(rows))
     expected = prepare(*store.fetch(rows), maker.size, CPU, maker.augmentation, uniform)
-    found, _ = maker.make(batches.Draw(rows, [len(rows)], uniform))
+    found, _ = maker.make(rows, np.random.default_rng(len(rows)))
     assert_close(found, expected, atol=1e-4, rtol=0)
 
 
