@@ -193,6 +193,10 @@ class Dataset:
     def domain_names(self) -> list[str]:
         return [domain.name for domain in self.DOMAINS]
 
+    def validation_domains(self) -> list[int]:
+        """Those with only `val` images, as far as that is known before `load`."""
+        return []
+
     def check_test_envs(self, test_envs: Sequence[int]) -> None:
         names = self.domain_names()
         known = ", ".join(f"{number} ({name})" for number, name in enumerate(names))
@@ -201,7 +205,9 @@ class Dataset:
         if self.SINGLE_SOURCE and list(test_envs) != [0]:
             raise UserError(f"{self.name} has one training domain, so --test_envs must be 0.")
         if len(set(test_envs)) == len(names):
-            raise UserError("--test_envs holds out every domain. Leave at least one to train on.")
+            raise UserError(
+                "--test_envs holds out every domain. Leave one, or use --protocol given."
+            )
 
     def load(self) -> Data:
         """Find, verify and decode the data. What the user should know goes into `notes`."""

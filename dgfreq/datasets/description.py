@@ -1,6 +1,7 @@
 """A study's table, read as its description says. Without one, the columns have our names."""
 
 import csv
+import dataclasses
 import functools
 import io
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from dgfreq.datasets.cache import file_stamps
 from dgfreq.datasets.layout import Row, key_of, split_named
 from dgfreq.datasets.parquet import parquet_lines
 from dgfreq.datasets.table import Table
@@ -215,7 +217,16 @@ def _images_folder(file: Path, folders: Sequence[Path], rows: Sequence[Row]) -> 
 
 def read_table(source: Path, required: Sequence[str], notes: list[str]) -> Table:
     """A table, or those of a description. The order of their lines is irrelevant."""
-    table = Table(Path(os.path.abspath(source)).parent)
+    source = Path(os.path.abspath(source))
+    files = [source.parent / os.path.expanduser(d.table) for d in descriptions_in(source).values()]
+    table, its_notes = _read(source, tuple(required), file_stamps([source, *files]))
+    notes += its_notes
+    return dataclasses.replace(table)
+
+
+@functools.lru_cache(1)  # Each run of a plan asks for the domains.
+def _read(source: Path, required: Sequence[str], stamps: str) -> tuple[Table, list[str]]:
+    table, notes = Table(source.parent), list[str]()
     domains: dict[str, Row] = {}  # By key, the first row.
     line_of: dict[str, int] = {}
     subjects: dict[str, str] = {}  # The first spelling of each.
@@ -249,4 +260,4 @@ def read_table(source: Path, required: Sequence[str], notes: list[str]) -> Table
     table.rows.sort(key=lambda row: (os.path.basename(row.path), row.path))
     names = [domains[key].domain for key in sorted(domains)]
     table.domains = {name: f"{name} in {source}" for name in names}
-    return table
+    return table, notes

@@ -111,6 +111,12 @@ class Folder(ImageFolderDomains):
                 row.split = row.split or split_named(row.domain)
         return table
 
+    def validation_domains(self) -> list[int]:
+        self.table = self.read_table()
+        self.official_validation()  # It reads the lists.
+        splits = [{row.split for row in rows} for rows in self.table.by_domain()]
+        return [env for env, names in enumerate(splits) if names == {VALIDATION}]
+
     def check_test_envs(self, test_envs: Sequence[int]) -> None:
         super().check_test_envs(test_envs)
         for env, name in enumerate(self.domain_names()):
