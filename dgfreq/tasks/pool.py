@@ -58,7 +58,7 @@ class Worker(Child):
                 if self.root.exists():
                     raise
                 raise Interrupted from None  # The folder was moved, which the parent reports.
-            if task not in work.kinds or _has_users_code(work) or not _has_compiled():
+            if task not in work.kinds or not _has_compiled() or _has_users_code(work):
                 return
             gc.collect()  # Frees the GPU's memory.
             self.pipe.send(WAITING)
