@@ -5,17 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from dgfreq import cli
-from dgfreq.averaging.plan import METHODS, enter, plan_merges
+from dgfreq.averaging.plan import METHODS, plan_averages
 from dgfreq.reporting import leaderboard, print_board
-from dgfreq.sweeps.manifest import launched_manifest, read_plan
-from dgfreq.sweeps.request import stored_plugins
-from dgfreq.tasks.dispatch import check_launcher, dispatch
+from dgfreq.runs.manifest import launched_manifest
+from dgfreq.sweeps.derived import make_derived
 from dgfreq.tasks.failures import failure_text, failures
 from dgfreq.tasks.flags import add_launcher_flags, launcher_from
-from dgfreq.tasks.work import Work
 
 
 @cli.command
@@ -33,23 +29,11 @@ def main(argv: Sequence[str] | None) -> int:
     add_launcher_flags(parser)
     args = parser.parse_args(argv)
 
-    root, site, launcher = (
-        Path(args.input_dir).expanduser().resolve(),
-        cli.site_from(args),
-        launcher_from(args),
-    )
-    merges, problems = plan_merges(root, args.method)
-    launched_manifest(root)
-    if merges:
-        wanted = {f"{own.spec.algorithm} on {own.spec.dataset}" for own in merges.values()}
-        plugins = site.plugins or stored_plugins(root, read_plan(root), wanted)
-        site = msgspec.structs.replace(site, plugins=plugins)
-        for note in check_launcher(root, launcher):
-            print(f"note: {note}")
-        payloads = msgspec.to_builtins(merges)
-        work = Work("dgfreq.averaging.merge", payloads, site, 2**32, ["torch._dynamo", "timm"])
-        state = dispatch(work, root, launcher, wait=True)
-        enter(root, {name: merges[name] for name in state.having("done")})
+    root = Path(args.input_dir).expanduser().resolve()
+    site, launcher = cli.site_from(args), launcher_from(args)
+    averages, successors, problems = plan_averages(root, launched_manifest(root), args.method)
+    if averages:
+        state = make_derived(root, "dgfreq.averaging.merge", averages, successors, site, launcher)
         if groups := failures(state):
             problems.append(failure_text(groups))
         print()

@@ -18,6 +18,8 @@ from dgfreq import __version__
 from dgfreq.errors import DamagedFile, UserError
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
+# The packages of dgfreq that have no part in what a run computes.
+_NOT_COMPUTING = ("analysis", "reporting", "sweeps", "tasks")
 # There is no lock file, or its file system has no locks.
 _NOTHING_TO_LOCK = {errno.ENOENT, errno.ENOTDIR, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK}
 # Seconds between a lease's renewals, and until it runs out. A requeued job waits 120 to restart.
@@ -194,8 +196,7 @@ def digest(*values: Any) -> str:
 
 @functools.cache
 def code_version() -> str:
-    """The release, and a hash of the source that decides what a run computes."""
+    """dgfreq's release, and a hash of its source."""
     root = Path(__file__).parent
-    packages = ("fourier", "augment", "networks", "algorithms", "datasets", "training", "bridge")
-    paths = [root / "hparams.py", *(p for name in packages for p in (root / name).glob("*.py"))]
+    paths = (p for p in root.rglob("*.py") if p.relative_to(root).parts[0] not in _NOT_COMPUTING)
     return f"{__version__}+{digest([path.read_bytes() for path in sorted(paths)])[:8]}"

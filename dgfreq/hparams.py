@@ -157,3 +157,17 @@ def resolve(
             value = declared.draw(rng, value)
         values[name] = value
     return values
+
+
+def left_to_search(
+    space: Space,
+    overrides: Mapping[str, Any],
+    values: Mapping[str, Any],
+    tags: Sequence[str],
+    hparams_seed: int,
+) -> set[str]:
+    """The names among the resolved `values` that a random search would draw."""
+    searchable = {name for name, declared in space.items() if not isinstance(declared, Fixed)}
+    # Draw 0 takes the defaults, so spelling one out changes nothing there.
+    at_default = {name for name in searchable if values[name] == space[name].default_for(tags)}
+    return searchable - overrides.keys() | (set() if hparams_seed else at_default)

@@ -3,11 +3,14 @@
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
+from dgfreq import observer, patches
 from dgfreq.errors import UserError, suggest
 from dgfreq.files import digest
 
@@ -15,8 +18,19 @@ UPSTREAM_PREFIX = "DomainBed."
 # What a command line of DomainBed's means when it names no dataset.
 DOMAINBED_BENCHMARKS = ("VLCS", "PACS", "OfficeHome", "TerraIncognita", "DomainNet")
 T = TypeVar("T", bound=type)
-# The module that each plugin file was imported as.
-_FILE_MODULES: dict[str, str] = {}
+
+
+class Plugin(NamedTuple):
+    """A plugin's file, and the other modules and classes that loading it changed."""
+
+    file: str | None
+    changed: set[Any]
+
+
+# The plugins that have been loaded, by what `locate_plugins` calls them.
+PLUGINS: dict[str, Plugin] = {}
+# For all that users have registered, the files whose import did it.
+REGISTERED_BY: dict[Any, list[str]] = {}
 
 
 def _home(cls: type) -> str:
@@ -42,6 +56,7 @@ class Registry:
                 f"The {self.kind} name {name!r} is taken by {_home(self._classes[name])}. "
                 f"Rename the class in {_home(cls)}."
             )
+        REGISTERED_BY.setdefault(cls, observer.importing_files(sys._getframe(1)))
         return cls
 
     @property
@@ -52,7 +67,7 @@ class Registry:
     def names(self, plugins: bool = True) -> list[str]:
         importlib.import_module(self.home)
         if plugins:
-            _load_entry_points()
+            installed_plugins()
         return sorted(self._classes)
 
     def has(self, name: str) -> bool:
@@ -85,14 +100,24 @@ REGISTRIES = (ALGORITHMS, DATASETS, CALLBACKS, DIAGNOSTICS)
 
 def bridge(module: str) -> Any:
     """A module of the bridge: the one way in which lower packages reach DomainBed."""
+    _observe()
     return importlib.import_module(f"dgfreq.bridge.{module}")
 
 
 @functools.cache
-def _load_entry_points() -> None:
+def _observe() -> None:
+    """From now on, see what users' code loads and changes."""
+    observer.start()
+    patches.REGISTERS.update(map(id, (PLUGINS, REGISTERED_BY)))
+    observer.AFTER_IMPORT.append(patches.remember_new_modules)
+
+
+@functools.cache
+def installed_plugins() -> tuple[str, ...]:
+    """Load the plugins that installed packages declare."""
     from importlib.metadata import entry_points
 
-    load_plugins(entry.module for entry in entry_points(group="dgfreq.plugins"))
+    return load_plugins(entry.module for entry in entry_points(group="dgfreq.plugins"))
 
 
 def locate_plugins(plugins: Iterable[str]) -> tuple[str, ...]:
@@ -100,52 +125,47 @@ def locate_plugins(plugins: Iterable[str]) -> tuple[str, ...]:
     return tuple(str(Path(p).expanduser().resolve()) if p.endswith(".py") else p for p in plugins)
 
 
-def plugin_module(plugin: str) -> str:
-    """The name in `sys.modules` of a plugin that `load_plugins` has loaded."""
-    return _FILE_MODULES.get(plugin, plugin)
-
-
 def load_plugins(plugins: Iterable[str]) -> tuple[str, ...]:
     """Import modules by dotted name or `.py` path. Returns how a worker can import them too."""
     located = locate_plugins(plugins)
-    for plugin in located:
+    for plugin in (plugin for plugin in located if plugin not in PLUGINS):
+        _observe()
+        patches.changed_since_last_call()
         try:
-            if plugin.endswith(".py"):
-                _import_file(Path(plugin))
-            else:
-                _import_name(plugin)
+            module = _import_file(Path(plugin)) if plugin.endswith(".py") else _import_name(plugin)
         except (ImportError, OSError, SyntaxError) as error:
             raise UserError(
                 f"Cannot import the plugin {plugin!r}: {error}. "
                 "Give the name of an importable module or the path of a .py file."
             ) from None
+        PLUGINS[plugin] = Plugin(module.__file__, patches.changed_since_last_call())
     return located
 
 
-def _import_name(name: str) -> None:
+def _import_name(name: str) -> ModuleType:
     # `python -m dgfreq` sees modules in the current folder, so the `dgfreq` script must too.
     if "" not in sys.path:
         sys.path.append("")
-    importlib.import_module(name)
+    if package := importlib.util.find_spec(name.partition(".")[0]):
+        folders = [os.path.join(folder, "") for folder in package.submodule_search_locations or ()]
+        observer.PLUGIN_FOLDERS += folders or [str(package.origin)]
+    return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> None:
-    if str(path) in _FILE_MODULES:
-        return
+def _import_file(path: Path) -> ModuleType:
     # As for a script, the modules beside it can be imported. Here they come last, and hide none.
     for folder in (str(path.parent), ""):
         if folder not in sys.path:
             sys.path.append(folder)
+    observer.PLUGIN_FOLDERS.append(str(path))
     # Under its own name if that is free, so that another plugin can import it.
     name, found = path.stem, None
     if name.isidentifier() and name != "__main__":
         found = importlib.util.find_spec(name)
     if found and found.origin and Path(found.origin).resolve() == path:
-        importlib.import_module(name)
-    else:
-        name = f"dgfreq_plugin_{digest(str(path))}"
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    _FILE_MODULES[str(path)] = name
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"dgfreq_plugin_{digest(str(path))}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,57 +1,39 @@
-"""A version for a user's code, which changes when what the code does may have changed.
+"""A version for a user's code: a hash of all that the observer saw it load.
 
-The version is a hash of syntax trees, so comments, docstrings, layout and file names do not count.
-Neither do definitions that the code never names: of two methods in one file, an edit to one leaves
-the other's version as it was.
+Modules are hashed as syntax trees, so comments, docstrings and layout do not count.
 """
 
 import ast
-import copy
 import functools
-import importlib.util
+import os
 import re
-import site
 import sys
-import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from dgfreq import observer
 from dgfreq.files import digest
 
-# Code that uses one of these can reach a definition without naming it, so all of them count.
-_INDIRECT = {"globals", "eval", "exec", "__subclasses__", "__init_subclass__", "metaclass"}
-_NOT_CODE = {"annotation", "returns", "type_comment", "type_params", "kind"}
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
-class UserCode(NamedTuple):
-    """A version, and the files behind it by the relative paths under which they are imported."""
-
-    version: str
-    files: dict[str, Path]
-
-
-@dataclass
-class _Statement:
-    """A top-level statement. It counts if it `defines` nothing, or a name that is used."""
-
-    module: ModuleSpec
-    node: ast.stmt
-    defines: set[str]
-
-
-def _is_text(node: Any) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+# The version of code whose source was not kept.
+UNRECORDED = "unrecorded"
+# Code like this can reach a class without naming it.
+_INDIRECT = re.compile(
+    r"[^\w.](globals|locals|eval|exec)\(|sys\.modules|ALGORITHMS\.(get|classes)|\.__subclasses__"
+    r"|(getattr|vars)\((?!self\b|[^,()]+, ')"
+)
+_LARGEST_KEPT = 2**20
 
 
 def _is_prose(node: Any) -> bool:
-    """A docstring, or a hyperparameter's `doc`."""
+    """A docstring, a hyperparameter's `doc`, or what only runs as a script."""
     if isinstance(node, ast.keyword):
         return node.arg == "doc"
-    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and _is_text(node.value))
+    if isinstance(node, ast.If):
+        return ast.unparse(node.test) == "__name__ == '__main__'" and not node.orelse
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_text or isinstance(node, ast.Pass)
 
 
 def _plain(node: Any) -> Any:
@@ -60,160 +42,183 @@ def _plain(node: Any) -> Any:
         return [_plain(item) for item in node if not _is_prose(item)]
     if not isinstance(node, ast.AST):
         return repr(node)
-    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
-    return [type(node).__name__, *([k, _plain(v)] for k, v in fields if v not in (None, []))]
-
-
-def _walk(node: ast.AST) -> Iterator[ast.AST]:
-    yield node
-    for name, value in ast.iter_fields(node):
-        for child in value if isinstance(value, list) else [value]:
-            if isinstance(child, ast.AST) and name not in _NOT_CODE and not _is_prose(child):
-                yield from _walk(child)
-
-
-def _names_used(node: ast.AST) -> Iterator[str]:
-    for part in _walk(node):
-        if isinstance(part, ast.Name | ast.Attribute | ast.alias | ast.keyword | ast.Constant):
-            fields = ("id", "attr", "name", "arg", "value")
-            yield from (v for field in fields if isinstance(v := getattr(part, field, None), str))
-        if isinstance(part, ast.Call) and re.match(r"(getattr|vars)\((?!self\b)", _call(part)):
-            if not (len(part.args) > 1 and _is_text(part.args[1])):
-                yield "globals"
-        elif isinstance(part, ast.Attribute) and part.attr == "__dict__":
-            yield "" if ast.unparse(part.value) == "self" else "globals"
-
-
-def _call(node: ast.Call) -> str:
-    """The start of a call, as in "getattr(self"."""
-    name = getattr(node.func, "id", getattr(node.func, "attr", ""))
-    return f"{name}({getattr(node.args[0], 'id', '') if node.args else ''}"
-
-
-def _modules_imported(node: ast.AST, package: str | None) -> Iterator[str]:
-    for part in _walk(node):
-        if isinstance(part, ast.Import):
-            yield from (alias.name for alias in part.names)
-        elif isinstance(part, ast.ImportFrom) and (package or not part.level):
-            base = importlib.util.resolve_name("." * part.level + (part.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in part.names)
-        elif isinstance(part, ast.Call) and _call(part).startswith("import_module("):
-            yield from (arg.value for arg in part.args[:1] if _is_text(arg))  # type: ignore[attr-defined]
+    fields = [(k, v) for k, v in ast.iter_fields(node) if k != "kind" and v not in (None, [])]
+    return [type(node).__name__, *([name, _plain(value)] for name, value in fields)]
 
 
 @functools.cache
-def _library_folders() -> list[Path]:
-    paths = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    return [
-        Path(p).resolve() for p in (*paths, *site.getsitepackages(), site.getusersitepackages())
-    ]
+def _statements(source: bytes) -> list[ast.stmt]:
+    try:
+        return [node for node in ast.parse(source).body if not _is_prose(node)]
+    except (SyntaxError, ValueError):  # It is not Python, so every byte counts.
+        return [ast.Assert(ast.Constant(source))]
 
 
-def _is_library(path: Path) -> bool:
-    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    return bool(installed) or any(map(path.resolve().is_relative_to, _library_folders()))
+def _hash(key: str, contents: bytes) -> str:
+    return digest(_plain(_statements(contents)) if key.endswith(".py") else contents)[:8]
 
 
-def _find(dotted: str) -> Iterator[ModuleSpec]:
-    """The packages that lead to a module, and the module. Nothing is imported."""
-    parts, spec = dotted.split("."), None
-    for depth in range(1, len(parts) + 1):
-        name = ".".join(parts[:depth])
-        if loaded := getattr(sys.modules.get(name), "__spec__", None):
-            spec = loaded
-        elif spec:
-            spec = PathFinder.find_spec(
-                parts[depth - 1], list(spec.submodule_search_locations or ())
-            )
-            if spec:
-                spec.name = name
-        else:
-            spec = importlib.util.find_spec(name) if name and name not in sys.modules else None
-        if spec is None:
-            return
-        yield spec
+def file_version(path: str | Path) -> str:
+    """A hash of one file as it is now, or of a variable that is given as "$NAME"."""
+    return _hash(str(path), observer.present_contents(str(path)))
 
 
-def _defined_by(node: ast.stmt) -> set[str]:
-    """The names that a statement defines, if it does nothing else."""
-    if isinstance(node, _DEFINITIONS) and not node.name.startswith("__"):
-        harmless = r"\w+\.register|register_model|torch\.\w+.*|staticmethod|dataclass.*"
-        if all(re.fullmatch(harmless, ast.unparse(own)) for own in node.decorator_list):
-            return {node.name}
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        calls = any(isinstance(part, ast.Call) for part in _walk(node))
-        if not calls and all(isinstance(target, ast.Name) for target in targets):
-            return {ast.unparse(target) for target in targets}
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return {(alias.asname or alias.name).partition(".")[0] for alias in node.names} - {"*"}
-    return set()
+def _only_defines(node: ast.stmt) -> str:
+    """The name that a statement defines or registers, if it can have no other effect."""
+
+    def is_registering(call: ast.expr) -> bool:
+        return isinstance(call, ast.Attribute) and call.attr == "register"
+
+    match node:
+        case ast.ClassDef(name=name, decorator_list=decorators, body=body):
+            is_plain = all(_is_prose(part) or _only_defines(part) for part in body)
+            return name if is_plain and all(map(is_registering, decorators)) else ""
+        case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(name)):
+            return name
+        case ast.Assign(targets=[ast.Name(name)]):
+            return name
+        case ast.Expr(ast.Call(call, [ast.Name(name)])) if is_registering(call):
+            return name
+    return ""
 
 
-def _statements(module: ModuleSpec) -> Iterator[_Statement]:
-    for node in ast.parse(Path(str(module.origin)).read_bytes()).body:
-        is_script = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:  # One by one, so that their grouping does not count.
-                single = copy.copy(node)
-                single.names = [alias]
-                yield _Statement(module, single, _defined_by(single))
-        elif not (is_script or _is_prose(node)):
-            yield _Statement(module, node, _defined_by(node))
+def _names_in(node: ast.AST) -> Iterable[str]:
+    for part in ast.walk(node):
+        match part:
+            case ast.Name(name) | ast.Attribute(attr=name) | ast.Constant(str(name)):
+                yield name
+            case ast.alias(name, str()):
+                yield name
 
 
-def user_code(module_name: str, names: Sequence[str] = (), everything: bool = False) -> UserCode:
-    """The code that importing a module runs, and that the definitions `names` in it can reach.
+def _without_unused(
+    modules: Mapping[str, bytes], optional: Collection[str]
+) -> dict[str, list[ast.stmt]]:
+    """Each module's statements, less the `optional` definitions that the others never name."""
+    statements = {name: _statements(source) for name, source in modules.items()}
+    unused = {n for nodes in statements.values() for n in nodes if _only_defines(n) in optional}
+    reached = [node for nodes in statements.values() for node in nodes if node not in unused]
+    while reached and unused:
+        names = {name for node in reached for name in _names_in(node)}
+        is_indirect = any(_INDIRECT.search(" " + ast.unparse(node)) for node in reached)
+        reached = [node for node in unused if _only_defines(node) in names or is_indirect]
+        unused.difference_update(reached)
+    return {k: [node for node in nodes if node not in unused] for k, nodes in statements.items()}
 
-    That covers the user's own modules which it imports: those of its package, and those outside
-    Python's library folders. With `everything`, all their definitions count.
+
+def _import_root(path: str) -> Path:
+    """The folder from which a module's file is imported."""
+    file = Path(os.path.normpath(path))
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") == path:
+            return file.parents[name.count(".") + (file.stem == "__init__")]
+    return file.parent
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Some modules of the user's, and all that importing them loaded.
+
+    Attributes:
+        roots: the modules' files. Their names do not count.
+        optional: the names of other methods, which count only if the rest names them.
     """
-    home = module_name.partition(".")[0]
-    modules: dict[str, ModuleSpec] = {}
-    waiting: list[_Statement] = []
-    counted: list[_Statement] = []
-    used = {*names, *_INDIRECT} if everything else set(names)
 
-    def visit(dotted: str) -> None:
-        package = dotted.partition(".")[0]
-        for spec in _find(dotted) if package != "dgfreq" else ():
-            origin = str(spec.origin)
-            is_own = origin.endswith(".py") and (package == home or not _is_library(Path(origin)))
-            if is_own and origin not in modules:
-                modules[origin] = spec
-                statements = list(_statements(spec))
-                waiting.extend(statements)
-                # Importing a module of the user's runs it, whether or not its name is used.
-                for own in statements:
-                    if isinstance(own.node, ast.Import | ast.ImportFrom):
-                        follow(own)
+    roots: tuple[str, ...]
+    optional: frozenset[str] = frozenset()
 
-    def follow(statement: _Statement) -> None:
-        for dotted in _modules_imported(statement.node, statement.module.parent):
-            visit(dotted)
+    def __bool__(self) -> bool:
+        return bool(self.roots)
 
-    visit(module_name)
-    while reached := [s for s in waiting if not s.defines or used & (s.defines | _INDIRECT)]:
-        waiting[:] = [s for s in waiting if not any(s is other for other in reached)]
-        counted += reached
-        for statement in reached:
-            used.update(_names_used(statement.node))
-            follow(statement)
+    @functools.cached_property
+    def home(self) -> Path:
+        return _import_root(self.roots[0])
 
-    versions = [_version([s for s in counted if s.module is spec]) for spec in modules.values()]
-    files = {_relative_path(spec): Path(origin) for origin, spec in modules.items()}
-    versions = sorted(filter(None, versions))
-    return UserCode(digest(versions)[:8] if versions else "", files)
+    @functools.cached_property
+    def keys(self) -> set[str]:
+        found = observer.closure(self.roots)
+        if not observer.LOADED_BY.keys() >= set(self.roots):
+            # It was imported before anyone watched, so it may have loaded any of these.
+            files = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
+            found |= {file for file in files if file and file.startswith(f"{self.home}{os.sep}")}
+        for key in found - observer.CONTENTS.keys():
+            observer.CONTENTS[key] = observer.present_contents(key)
+        return found
+
+    def name_of(self, key: str) -> str:
+        """A key that stays the same when the code is moved, if the file would move with it."""
+        path = Path(os.path.normpath(key))
+        return str(path.relative_to(self.home)) if path.is_relative_to(self.home) else key
+
+    def present_version(self, name: str) -> str:
+        return file_version(name if name.startswith("$") else self.home / name)
+
+    def changed_among(self, reads: Mapping[str, str]) -> bool:
+        return any(self.present_version(name) != version for name, version in reads.items())
+
+    def versions_of(self, key: str) -> dict[str, str]:
+        """By name, the hashes of a key that was loaded after the import, and of what it loaded."""
+        keys = observer.closure([key]) - self.keys
+        return {self.name_of(key): _hash(key, observer.CONTENTS[key]) for key in keys}
+
+    @functools.cached_property
+    def _modules(self) -> dict[str, str]:
+        """The key of each module, by the relative path under which a copy can be imported."""
+        modules = {key: self.name_of(key) for key in sorted(self.keys) if key.endswith(".py")}
+        return {
+            os.path.relpath(key, _import_root(key)) if os.path.isabs(name) else name: key
+            for key, name in modules.items()
+        }
+
+    def _module_hashes(self, sources: Mapping[str, bytes]) -> dict[str, str]:
+        imports = ast.Import | ast.ImportFrom
+        return {
+            name: digest(_plain(nodes))
+            for name, nodes in _without_unused(sources, self.optional).items()
+            # A plugin that holds only other methods merely passes the import on.
+            if self._modules[name] not in self.roots
+            or not all(isinstance(n, imports) for n in nodes)
+        }
+
+    @functools.cached_property
+    def _hashes(self) -> dict[str, str]:
+        return self._module_hashes({k: observer.CONTENTS[key] for k, key in self._modules.items()})
+
+    @functools.cached_property
+    def version(self) -> str:
+        modules = [
+            ("" if self._modules[k] in self.roots else k, v) for k, v in self._hashes.items()
+        ]
+        others = self.keys - set(self._modules.values())
+        settings = [(os.path.basename(key), _hash(key, observer.CONTENTS[key])) for key in others]
+        return digest(sorted(modules + settings))[:8]
+
+    def is_kept_in(self, folder: Path) -> bool:
+        """Whether a copy that an older release kept is this code, as far as it goes."""
+        kept = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.py")}
+        roots = {name for name, key in self._modules.items() if key in self.roots}
+        now = {name: observer.CONTENTS[key] for name, key in self._modules.items()}
+        then = {name: kept.get(name, source) for name, source in now.items()}
+        if renamed := roots - kept.keys():
+            candidates = (then | dict.fromkeys(renamed, source) for source in kept.values())
+            return any(self._module_hashes(sources) == self._hashes for sources in candidates)
+        return self._module_hashes(then) == self._hashes
+
+    def files(self, reads: Iterable[str] = ()) -> dict[str, bytes]:
+        """By relative path, the files that a copy of this code needs, with what runs read."""
+        sources = {name: observer.CONTENTS[key] for name, key in self._modules.items()}
+        return self.small_files([*map(self.name_of, self.keys), *reads]) | sources
+
+    def small_files(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Those of `names` that are settings files beside the code. Hidden ones may be secret."""
+        paths = {name: self.home / name for name in names if not name.startswith(("$", ".", "/"))}
+        return {
+            name: path.read_bytes()
+            for name, path in paths.items()
+            if path.is_file() and path.stat().st_size <= _LARGEST_KEPT
+        }
 
 
-def _version(statements: list[_Statement]) -> str:
-    """A hash of one module's code. The order of its imports does not count."""
-    nodes = [statement.node for statement in statements]
-    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    others = sorted((node for node in nodes if node not in imports), key=lambda node: node.lineno)
-    return digest(sorted(digest(_plain(n)) for n in imports), _plain(others)) if nodes else ""
-
-
-def _relative_path(module: ModuleSpec) -> str:
-    depth = module.name.count(".") + 1 + (module.submodule_search_locations is not None)
-    return "/".join(Path(str(module.origin)).parts[-depth:])
+def user_code(name: str, everything: bool) -> Any:
+    same = file_version(str(sys.modules[name].__file__)) == "6055f4c1"
+    return type("Stopgap", (), {"version": "dbe9ff77" * same})

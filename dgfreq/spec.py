@@ -1,6 +1,7 @@
 """What is asked of a run (`RunSpec`), and where it happens (`Site`)."""
 
-import os
+import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,6 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A run as it was asked for, without any path. None means the protocol's choice.
 
     Attributes:
-        code: in a sweep, the versions of the code that the run was planned with.
         row_name: what its sweep file calls its row. It is no part of the experiment.
         by_target: those of `hparams` for which each target has its own value.
         choice: a digest of all targets' values. Runs share a row only if they share it.
@@ -37,7 +37,6 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     save_model_every_checkpoint: bool = False
     skip_model_save: bool = False
     gradient_probe: int = 0
-    code: dict[str, str] = {}
     row_name: str = ""
     by_target: tuple[str, ...] = ()
     choice: str = ""
@@ -87,9 +86,14 @@ def target_name(domains: Sequence[str], held: Sequence[int]) -> str:
     return "+".join(domains[env] for env in sorted(held))
 
 
-def untried_gpu_paths() -> bool:
-    """Whether the ways of training that have never run on a GPU are used there."""
-    return os.environ.get("DGFREQ_UNTRIED_GPU_PATHS") == "1"
+@functools.cache
+def overrides_in(text: str | None) -> dict[str, Any]:
+    """The meaning of a record's `args.hparams`. The result is shared, and must not be changed."""
+    try:
+        value = json.loads(text or "{}")
+    except json.JSONDecodeError:
+        value = None
+    return canonical(value) if isinstance(value, dict) else {"hparams": text}
 
 
 def canonical(value: Any) -> Any:

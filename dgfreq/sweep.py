@@ -15,6 +15,7 @@ import msgspec
 
 from dgfreq import cli
 from dgfreq.errors import UserError
+from dgfreq.runs.folder import State
 from dgfreq.spec import Site
 from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.config import Launcher, convert
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     withdraw = commands.add_parser("withdraw", help="drop the unfinished runs from the plan")
     prune = commands.add_parser("prune", help="delete the checkpoints that no table reports")
     prune.add_argument("--skip_confirmation", action="store_true", help="never ask")
-    prune.add_argument("--dry_run", action="store_true", help="only say what would go")
+    prune.add_argument("--dry_run", action="store_true", help="only list what would go")
     best = commands.add_parser("best", help="print the winning hyperparameters as a sweep file")
     for command in (launch, status, cancel, delete, withdraw, prune, best):
         command.add_argument("--output_dir", default="sweep_output", help="default: %(default)s")
@@ -85,16 +86,19 @@ def _narrowed(args: argparse.Namespace, root: Path) -> set[str] | None:
     """The runs that a launch with these flags would cover, or None if they describe none."""
     if not (args.file or _sweep_flags(args)):
         return None
-    from dgfreq.sweeps.request import covered_runs, order_from
+    from dgfreq.sweeps.launch import covered_runs
+    from dgfreq.sweeps.request import requests_from
 
-    return covered_runs(root, order_from(root, cli.site_from(args), args.file, _sweep_flags(args)))
+    return covered_runs(
+        root, requests_from(root, cli.site_from(args), args.file, _sweep_flags(args))
+    )
 
 
 def _launcher(args: argparse.Namespace, root: Path, continues: bool) -> Launcher:
     """The launcher that the flags ask for. A continued SLURM sweep goes back to SLURM."""
     if not continues or args.profile or args.command_launcher:
         return launcher_from(args)
-    earlier = [own.launcher for own in read_submissions(root) if own.root == str(root)]
+    earlier = [job.launcher for job in read_submissions(root) if job.root == str(root)]
     if not earlier or earlier[-1].command_launcher == "local":
         return launcher_from(args)
     if earlier[-1].setup:
@@ -126,36 +130,37 @@ def _end_demo(root: Path, site: Site) -> None:
 
 def _launch(args: argparse.Namespace, root: Path) -> int:
     from dgfreq.sweeps.launch import launch
-    from dgfreq.sweeps.manifest import read_plan
-    from dgfreq.sweeps.request import order_from
+    from dgfreq.sweeps.request import requests_from
     from dgfreq.tasks.failures import failure_text, failures
 
     if args.command_launcher == "dummy":  # DomainBed's, which only shows what it would start.
         args.command_launcher, args.dry_run = "local", True
-    order = order_from(root, cli.site_from(args), args.file, _sweep_flags(args))
-    launcher = _launcher(args, root, continues=not (args.file or args.datasets or order.is_demo))
-    ask = not (args.skip_confirmation or order.is_demo)
-    state = launch(order, root, launcher, args.dry_run, ask, args.same_code)
+    requests = requests_from(root, cli.site_from(args), args.file, _sweep_flags(args))
+    latest = requests[-1]
+    starts_demo = latest.is_demo and latest.continued is None
+    launcher = _launcher(args, root, continues=not (args.file or args.datasets or starts_demo))
+    ask = not (args.skip_confirmation or starts_demo)
+    state = launch(requests, root, launcher, args.dry_run, ask, args.same_code)
     if state is None:
         return 0 if args.dry_run else 1
     # SLURM only queues the runs. Another launcher may do that, or may have run them by now.
     is_queued = launcher.command_launcher == "slurm" or (
-        launcher.command_launcher != "local" and not state.having("failed", "diverged")
+        launcher.command_launcher != "local" and not state.having(State.FAILED, State.DIVERGED)
     )
     if is_queued:
         print(f"Watch it with: python -m dgfreq.sweep status --output_dir {shlex.quote(str(root))}")
         return 0
-    if state.having("done"):
+    if state.having(State.DONE):
         from dgfreq.reporting import leaderboard, print_board
 
         print()
         print_board(leaderboard([root], rules=["usual"]))
     if groups := failures(state):
         print(failure_text(groups), file=sys.stderr)
-    if len(state.having("done")) < len(state.states):
+    if len(state.having(State.DONE)) < len(state.states):
         return 1
-    if order.is_demo or (order.continued and read_plan(root).is_demo):
-        _end_demo(root, order.site)
+    if latest.is_demo:
+        _end_demo(root, latest.site)
     return 0
 
 
@@ -172,17 +177,17 @@ def main(argv: Sequence[str] | None) -> int:
         print(json.dumps(report, indent=2) if args.format == "json" else status_text(report))
         return 0
     if args.command == "withdraw":
-        from dgfreq.sweeps.withdraw import withdraw
+        from dgfreq.sweeps.cleanup import withdraw
 
         print(withdraw(root))
         return 0
     if args.command == "prune":
-        from dgfreq.reporting.prune import prune
+        from dgfreq.sweeps.prune import prune
 
         print(prune(root, not args.skip_confirmation, args.dry_run))
         return 0
     if args.command == "best":
-        from dgfreq.reporting.winners import best_as_sweep_file
+        from dgfreq.sweeps.best import best_as_sweep_file
 
         cli.print_utf8(best_as_sweep_file(root, Path.cwd()).rstrip())
         return 0

@@ -2,7 +2,11 @@
 
 import json
 
+from dgfreq.hparams import Fixed, Uniform, left_to_search, resolve
 from dgfreq.reporting import dataframe
+from dgfreq.runs.record import FORMAT_VERSION
+from dgfreq.runs.resolved import ResolvedRun
+from dgfreq.spec import RunSpec
 
 OURS = {"format_version": 1, "backbone": "resnet18", "weights": "resnet18.tv_in1k", "steps": 201}
 
@@ -30,20 +34,43 @@ def write_run(sweep, test_envs=(0,), accuracy=0.8, done=True, args=None, envs=4,
     return folder
 
 
+SPACE = {
+    "lr": Uniform(1, 2, default=0.1),
+    "decay": Uniform(1, 2, default=0.0),
+    "normalization": Fixed(default="imagenet"),
+    "backbone": Fixed(default="resnet18"),
+}
+
+
+def resolved_run(algorithm="ERM", env=0, draw=0, trial=0, fixed=None, resolved=None, **fields):
+    """A run on PACS whose command `fixed` some hyperparameters. It searches two."""
+    spec = RunSpec("PACS", algorithm, (env,), "domainbed", fixed or {}, draw, trial)
+    space = SPACE | {k: Fixed(default=v) for k, v in spec.hparams.items() if k not in SPACE}
+    hparams = resolve(space, spec.hparams, (), draw, trial)
+    return ResolvedRun(
+        spec=spec,
+        hparams=hparams | (resolved or {}),
+        searched=tuple(sorted(left_to_search(space, spec.hparams, hparams, (), draw))),
+        steps=201,
+        evaluate_every=100,
+        weights="resnet18.tv_in1k",
+        precision="fp32",
+        dataset_fingerprint="f",
+        split="seeded 80/20",
+        domains=tuple("ACPS"),
+        code={algorithm: "revision 1"},
+    ).replace(**fields)
+
+
 def write_ours(
     sweep, algorithm="ERM", env=0, accuracy=0.8, draw=0, trial=0, fixed=None, resolved=None, **keys
 ):
-    """A run in dgfreq's format, whose command `fixed` some hyperparameters. It searches two."""
-    defaults, fixed = {"lr": 0.1, "decay": 0.0, "normalization": "imagenet"}, fixed or {}
-    searched = [
-        k for k in ("decay", "lr") if k not in fixed or (not draw and fixed[k] == defaults[k])
-    ]
-    drawn = {name: draw + trial / 10 for name in searched if draw}
+    """The records of a `resolved_run`."""
+    run = resolved_run(algorithm, env, draw, trial, fixed, resolved)
     args = {"algorithm": algorithm, "hparams_seed": draw, "trial_seed": trial}
     args["hparams"] = json.dumps(fixed) if fixed else None
-    record = OURS | {"format_version": 2, "searched": searched, "evaluate_every": 100}
-    record |= {"hparams": defaults | drawn | fixed | (resolved or {})}
-    record |= {"code": {algorithm: "revision 1"}, "dataset_fingerprint": "f"}
+    shared = "hparams searched steps evaluate_every weights dataset_fingerprint code".split()
+    record = {name: getattr(run, name) for name in shared} | {"format_version": FORMAT_VERSION}
     return write_run(sweep, [env], accuracy, args=args | keys.pop("args", {}), **record | keys)
 
 

@@ -11,10 +11,10 @@ from dgfreq.inference.origin import DataOrigin
 from dgfreq.protocols import protocol_named
 from dgfreq.reporting.comparison import baseline_of
 from dgfreq.reporting.entries import Entry
-from dgfreq.reporting.grouping import Group, dataset_names, group_runs
-from dgfreq.reporting.reported import reported_picks
-from dgfreq.reporting.runs import Run, collect, distinct_names
-from dgfreq.reporting.selection import own_choice
+from dgfreq.reporting.grouping import BenchmarkRuns, dataset_names, group_runs
+from dgfreq.reporting.selected import reported_picks
+from dgfreq.reporting.selection import saved_pick
+from dgfreq.runs.collect import Run, collect, distinct_names
 from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import target_name
 
@@ -45,25 +45,25 @@ class Subject(msgspec.Struct):
 
 
 def _subject(
-    group: Group, entry: Entry, run: Run, name: str, data_dir: str | None, last: bool
+    group: BenchmarkRuns, entry: Entry, run: Run, name: str, data_dir: str | None, last: bool
 ) -> Subject:
-    folder, head = RunFolder(run.path), run.head
+    folder, record = RunFolder(run.path), run.record
     files = (
         re.fullmatch(r"(?:model_)?step(\d+)\.(?:pt|pkl)", p.name) for p in folder.path.iterdir()
     )
     history = sorted((int(match[1]), str(folder.path / match[0])) for match in files if match)
-    choice = own_choice(run, last)
-    if head.format_version:
+    choice = saved_pick(run, last)
+    if not run.by_domainbed:
         checkpoint = str(folder.checkpoint("last" if last else "selected"))
     elif not (checkpoint := dict(history).get(choice.step, "")):
         # DomainBed keeps only the last model, so that is the one whose accuracy counts.
-        choice, checkpoint = own_choice(run, last=True), str(folder.path / "model.pkl")
-    targets, baseline = head.args.test_envs, baseline_of(entry, group.entries, "ERM")
+        choice, checkpoint = saved_pick(run, last=True), str(folder.path / "model.pkl")
+    targets, baseline = record.args.test_envs, baseline_of(entry, group.entries, "ERM")
     columns = {
         "dataset": name,
         "algorithm": entry.label,
         "target": target_name(group.domains, targets),
-        "trial": head.args.trial_seed,
+        "trial": record.args.trial_seed,
         "run": folder.path.name,
         "step": choice.step,
         "target_accuracy": choice.accuracy(targets),
@@ -71,9 +71,9 @@ def _subject(
         "_method": entry.algorithm,
         "_baseline": baseline.label if baseline else "",
     }
-    sources = 1 if protocol_named(head.protocol).by_epochs else len(group.domains) - len(targets)
+    sources = 1 if protocol_named(record.protocol).by_epochs else len(group.domains) - len(targets)
     # A training step costs about three forward passes.
-    seconds = (head.step_time or 0) / (3 * sources * head.hparams.get("batch_size", 32))
+    seconds = (record.step_time or 0) / (3 * sources * record.hparams.get("batch_size", 32))
     probe = str(folder.gradient_spectra) if folder.gradient_spectra.exists() else ""
     origin = DataOrigin.of(run, data_dir)
     return Subject(origin, columns, run.path, checkpoint, history, probe, seconds)
@@ -84,9 +84,9 @@ def find_models(
 ) -> list[Subject]:
     """The runs behind the current rows of the usual table, or `every_run` that has finished."""
     collection = collect(input_dirs)
-    groups, subjects = group_runs(collection)[0], []
+    groups, subjects = group_runs(collection.runs)[0], []
     # A run that is named by itself is wanted, whatever has become of it.
-    alone = len(collection.runs) == 1 and Path(collection.runs[0].path) in {
+    alone = len(collection.finished) == 1 and Path(collection.finished[0].path) in {
         Path(folder).expanduser().resolve() for folder in input_dirs
     }
     for name, group in zip(dataset_names(groups), groups, strict=True):

@@ -1,7 +1,6 @@
 """Making and scoring one average, as a task. It leaves a folder like any run's."""
 
 import itertools
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,18 +9,19 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from dgfreq.averaging.plan import Merge
 from dgfreq.errors import UserError
 from dgfreq.files import lock_on, write_bytes, write_json
 from dgfreq.networks.modes import set_precision
-from dgfreq.runs.folder import FORMAT_VERSION, RunFolder, RunInfo
+from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.resolved import RunInfo
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
-from dgfreq.sweeps.titles import describe_run
+from dgfreq.sweeps.launch import RunTask
+from dgfreq.sweeps.launch import describe_task as describe_task
 from dgfreq.training import checkpoints, hardware, reference
-from dgfreq.training.description import description
 from dgfreq.training.ensemble import Ensemble
 from dgfreq.training.experiment import Experiment
+from dgfreq.training.identity import description
 from dgfreq.training.scores import measure, refit_batch_norm
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import stored_splits
@@ -38,15 +38,16 @@ def _experiment_of(info: RunInfo, site: Site) -> Experiment:
         raise UserError(
             f"{site.data_dir} holds other data than the runs used. Give theirs as --data_dir."
         )
+    settings = settings.with_run(settings.with_data(data, splits).completed(info))
     precision = hardware.choose_precision(info.precision, device)
-    return Experiment(settings.as_started(info), data, device, precision, splits)
+    return Experiment(settings, data, device, precision, splits)
 
 
 def _with_member(mean: Weights, count: int, new: Weights) -> Weights:
     """The mean of `count` members and one more. Counters stay those of the first."""
     return {
-        name: own.lerp(new[name], 1 / (count + 1)) if own.is_floating_point() else own
-        for name, own in mean.items()
+        name: old.lerp(new[name], 1 / (count + 1)) if old.is_floating_point() else old
+        for name, old in mean.items()
     }
 
 
@@ -96,59 +97,44 @@ def _average(
     return [files[index] for index in kept]
 
 
-def describe_task(payload: Any, folder: Path) -> str:
-    merge = msgspec.convert(payload, Merge)
-    title = f"{merge.spec.row_name or merge.spec.algorithm} ({merge.method})"
-    return describe_run(title, merge.spec, folder)
-
-
-def run_task(payload: Any, site: Site, folder: Path, stop: StopFlag) -> None:
-    merge, began, own = msgspec.convert(payload, Merge), time.monotonic(), RunFolder(folder)
-    members = [RunFolder(folder.parent / name) for name in merge.members]
+def run_task(payload: Any, site: Site, path: Path, stop: StopFlag) -> None:
+    task, began, folder = msgspec.convert(payload, RunTask), time.monotonic(), RunFolder(path)
+    site, method = (
+        msgspec.structs.replace(task.site, device=site.device),
+        task.run.hparams["average"],
+    )
+    members = [RunFolder(path.parent / name) for name in task.run.derived_from]
     infos = [info for member in members if (info := member.read_info())]
     files = [member.checkpoint("selected") for member in members]
-    site = msgspec.structs.replace(
-        site, data_dir=site.data_dir or merge.data_dir, allow_partial_data=merge.allow_partial_data
-    )
-    with lock_on(folder):
+    with lock_on(path):
         experiment = _experiment_of(infos[0], site)
-        about = description(experiment, infos[0], site.data_dir, str(folder))
+        info = RunInfo.of(
+            task.run,
+            data_dir=site.data_dir,
+            vouched=any(member.vouched for member in infos),
+            resumed_from=tuple(sorted({code for member in infos for code in member.resumed_from})),
+            reads={name: version for member in infos for name, version in member.reads.items()},
+        )
+        about = description(experiment, info, site.data_dir, str(path))
         last_step = experiment.schedule.steps - 1
-        if merge.method == "ensemble":
+        if method == "ensemble":
             contents = {"members": [checkpoints.read(file) for file in files]}
             contents["classes"] = contents["members"][0].get("classes")  # type: ignore[assignment]
             model: Any = Ensemble(list(map(checkpoints.load, files)), len(experiment.data.classes))
             set_precision(model.to(experiment.device), experiment.precision)
             experiment.algorithm = model
         else:
-            files = _average(experiment, files, merge.method == "greedy", stop)
+            files = _average(experiment, files, method == "greedy", stop)
             contents = checkpoints.model_contents(experiment, last_step)
         scores = measure(experiment, stop, last=True)
-
-        searched = set.intersection(
-            *(set(experiment.settings.as_started(i).searched) for i in infos)
-        )
-        spec = merge.spec
-        args = msgspec.structs.replace(
-            about.args, hparams=json.dumps(spec.hparams), hparams_seed=0, seed=spec.seed
-        )
-        fixed = {name: value for name, value in about.hparams.items() if name not in searched}
         record = msgspec.structs.replace(
             about,
-            args=args,
-            hparams=fixed | {"average": merge.method},
-            searched=(),
             step=last_step,
             seconds=time.monotonic() - began,
-            code=spec.code,
-            vouched=any(info.vouched for info in infos),
-            resumed_from=tuple(sorted({code for info in infos for code in info.resumed_from})),
             members=tuple(file.parent.name for file in files),
             draws=len(members),
         )
-        checkpoints.save([own.checkpoint("selected"), own.checkpoint("last")], contents)
-        write_json(
-            own.info, msgspec.structs.replace(infos[0], spec=spec, format_version=FORMAT_VERSION)
-        )
-        own.write_results([record.line(scores, {})])
-        write_bytes(own.done, b"done")
+        checkpoints.save([folder.checkpoint("selected"), folder.checkpoint("last")], contents)
+        write_json(folder.info, info)
+        folder.write_results([record.line(scores, {})])
+        write_bytes(folder.done, b"done")

@@ -14,7 +14,7 @@ from dgfreq.networks.backbone import Backbone
 from dgfreq.networks.catalogue import architecture_named, as_backbone
 from dgfreq.networks.network import Normalize
 from dgfreq.protocols.inputs import Normalization
-from dgfreq.reporting.runs import collect
+from dgfreq.runs.collect import collect
 from dgfreq.spec import Site
 from dgfreq.training import checkpoints
 
@@ -113,7 +113,7 @@ def class_names(model: Any, source: str, given: Sequence[str] | None = None) -> 
         return list(model.classes)
     path = Path(source).expanduser()
     try:
-        origin = DataOrigin.of(collect([path if path.is_dir() else path.parent]).runs[-1])
+        origin = DataOrigin.of(collect([path if path.is_dir() else path.parent]).finished[-1])
         data = (dataset := origin.dataset(Site())).load()
         origin.splits(dataset, data)
         return [str(name) for name in data.classes]

@@ -6,7 +6,7 @@ from dgfreq.datasets import Data, Dataset
 from dgfreq.datasets.loose import LooseImages
 from dgfreq.errors import DatasetError
 from dgfreq.registry import DATASETS
-from dgfreq.reporting.runs import Run
+from dgfreq.runs.collect import Run
 from dgfreq.runs.folder import RunFolder
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.splits import Splits, stored_splits
@@ -21,16 +21,16 @@ class DataOrigin(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, run: Run, data_dir: str | None = None) -> "DataOrigin":
-        head, info = run.head, RunFolder(run.path).read_info()
-        args, hparams = head.args, head.hparams
+        record, info = run.record, RunFolder(run.path).read_info()
+        args, hparams = record.args, record.hparams
         if not info and args.dataset.endswith("MNIST"):  # DomainBed builds them from the seed.
             hparams = hparams | {"data_seed": args.seed}
         spec = RunSpec(
-            *(args.dataset, "ERM", args.test_envs, head.protocol, hparams),
+            *(args.dataset, "ERM", args.test_envs, record.protocol, hparams),
             trial_seed=args.trial_seed,
             holdout_fraction=info.spec.holdout_fraction if info else args.holdout_fraction,
         )
-        return cls(spec, data_dir or args.data_dir, head.dataset_fingerprint)
+        return cls(spec, data_dir or args.data_dir, record.dataset_fingerprint)
 
     def dataset(self, site: Site) -> Dataset:
         # A run has already accepted its data, and `splits` checks its fingerprint.

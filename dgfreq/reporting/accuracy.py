@@ -1,33 +1,74 @@
-"""The main table: accuracy on each held-out domain, under one selection rule."""
+"""The main tables: accuracy on each held-out domain, and on each dataset, with their means."""
 
-from dgfreq.reporting.comparison import add_comparison
-from dgfreq.reporting.evidence import Evidence, seeds_and_draws
-from dgfreq.reporting.layouts import DRAWS, SEEDS, Layout, Target
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dgfreq.reporting.comparison import baseline_notes, baseline_of, difference_cell
+from dgfreq.reporting.layouts import DRAWS, SEEDS
 from dgfreq.reporting.marks import listed
-from dgfreq.reporting.tables import Table
+from dgfreq.reporting.selected import SelectedRuns, seeds_and_draws
+from dgfreq.reporting.tables import Cell, Row, Table, average, paired_difference
 
 
-def _result_columns(layout: Layout) -> dict[str, tuple[Target, ...]]:
-    """Each target, and then an average for each set of targets that some row was planned with."""
-    planned = sorted(set(layout.planned.values()), key=lambda targets: (-len(targets), targets))
-    sets = [*((target,) for target in layout.targets), *planned]
-    return {layout.summary_name(targets): targets for targets in sets}
+class Line(NamedTuple):
+    """A row with a cell for each part, which is a target or a dataset.
+
+    Attributes:
+        compared_on: the parts for which both this row and its baseline were planned.
+    """
+
+    row: Row
+    compared_on: Sequence[str] = ()
 
 
-def _notes(evidence: Evidence, table: Table) -> list[str]:
-    notes, runs = [], [run for entry in evidence.entries for run in entry.runs]
-    cells = [row.cells[target.name] for row in table.rows for target in evidence.layout.targets]
+def fill_table(
+    table: Table,
+    lines: Sequence[Line],
+    parts: Sequence[str],
+    means: Mapping[str, Sequence[str]],
+    baseline: str,
+) -> None:
+    """Give a table its rows, with their means over some parts, counts, and differences."""
+    table.rows = [line.row for line in lines]
+    table.plotted = table.ranked = list(dict.fromkeys([*parts, *means]))
+    table.columns = [*table.plotted, SEEDS, DRAWS]
+
+    def mean(row: Row, names: Sequence[str]) -> Cell:
+        return average([row.cells[name] for name in names])
+
+    for row in table.rows:
+        row.cells |= {column: mean(row, names) for column, names in means.items()}
+        row.cells |= seeds_and_draws([row.cells[name] for name in parts])
+    if not any(row.baseline for row in table.rows):
+        return
+    by_label, heading = {row.label: row for row in table.rows}, f"vs {baseline}"
+    table.columns.append(heading)
+    for row, common in lines:
+        row.cells[heading] = Cell(text="")
+        if not (other := by_label.get(row.baseline or "")):
+            continue
+        for name in table.plotted:
+            row.cells[name].difference = paired_difference(row.cells[name], other.cells[name])
+        if common:
+            cell = row.cells[heading] = difference_cell(mean(row, common), mean(other, common))
+            if cell.difference and len(common) < len(parts):
+                cell.text += f" on {', '.join(common)}"
+
+
+def _notes(selected: SelectedRuns, table: Table) -> list[str]:
+    notes, runs = [], [run for entry in selected.entries for run in entry.runs]
+    cells = [row.cells[target.name] for row in table.rows for target in selected.layout.targets]
     if any(cell.mean is None and not cell.marks for cell in cells):
-        needed = "alone and with each other" if evidence.rule == "leave_one_out" else "alone"
-        what = f"that domain {needed}" if evidence.layout.holds_out_one else "those domains"
+        needed = "alone and with each other" if selected.rule.needs_pairs else "alone"
+        what = f"that domain {needed}" if selected.layout.holds_out_one else "those domains"
         notes.append(f"A dash needs finished runs that hold out {what}.")
-    if len(versions := {run.head.code_version for run in runs} - {""}) > 1:
+    if len(versions := {run.record.code_version for run in runs} - {""}) > 1:
         notes.append(f"These runs mix code versions: {listed(sorted(versions), ', ')}.")
-    if evidence.group.benchmark.split == "none" and any(
-        len(draws) > 1 for entry in evidence.entries for draws in entry.index.values()
+    if selected.group.benchmark.split == "none" and any(
+        len(draws) > 1 for entry in selected.entries for draws in entry.index.values()
     ):
         notes.append("Without --holdout_fraction no draw can be chosen, so the first is shown.")
-    for entry in evidence.entries:
+    for entry in selected.entries:
         network = entry.settings.get("resnet18"), entry.settings.get("resnet50_augmix")
         if entry.by_domainbed and all(network):
             notes.append("DomainBed ignores resnet18 while resnet50_augmix is true.")
@@ -35,16 +76,21 @@ def _notes(evidence: Evidence, table: Table) -> list[str]:
     return notes
 
 
-def accuracy_table(evidence: Evidence, baseline: str) -> Table:
-    layout, rows = evidence.layout, []
-    columns = _result_columns(layout)
-    for entry in evidence.entries:
-        cells = {name: evidence.accuracy(entry, targets) for name, targets in columns.items()}
-        cells |= seeds_and_draws([cells[target.name] for target in layout.targets])
-        rows.append(evidence.row(entry, cells))
-    table = evidence.table("accuracy", "accuracy (%)", [*columns, SEEDS, DRAWS], rows)
-    table.plotted = table.ranked = list(columns)
-    table.notes = _notes(evidence, table)
-    if not evidence.group.example.head.probe:
-        add_comparison(table, evidence, baseline)
+def accuracy_table(selected: SelectedRuns, baseline: str) -> Table:
+    layout, lines, baselines = selected.layout, [], {}
+    planned = {entry: [t.name for t in targets] for entry, targets in layout.planned.items()}
+    for entry in selected.entries:
+        cells = {target.name: selected.accuracy(entry, [target]) for target in layout.targets}
+        row, other = selected.row(entry, cells), baseline_of(entry, selected.entries, baseline)
+        if other and other is not entry and not selected.group.example.record.probe:
+            baselines[entry], row.baseline = other, other.label
+            lines.append(Line(row, [name for name in planned[entry] if name in planned[other]]))
+        else:
+            lines.append(Line(row))
+    # A mean for each set of targets that some row was planned with.
+    sets = sorted(set(layout.planned.values()), key=lambda targets: (-len(targets), targets))
+    means = {layout.summary_name(targets): [t.name for t in targets] for targets in sets}
+    table = selected.table("accuracy", "accuracy (%)", [], [])
+    fill_table(table, lines, [target.name for target in layout.targets], means, baseline)
+    table.notes = [*_notes(selected, table), *baseline_notes(baselines, selected.entries)]
     return table

@@ -8,15 +8,15 @@ from dgfreq.reporting import details
 from dgfreq.reporting.accuracy import accuracy_table
 from dgfreq.reporting.comparison import differences
 from dgfreq.reporting.diagnostics import Indicators, add_indicators, analysis_folders
-from dgfreq.reporting.evidence import Evidence
-from dgfreq.reporting.grouping import Group, group_runs
+from dgfreq.reporting.grouping import BenchmarkRuns, group_runs
 from dgfreq.reporting.layouts import Layout, layouts_of
 from dgfreq.reporting.marks import marks_of_runs
 from dgfreq.reporting.overall import DatasetResults, overall_tables
 from dgfreq.reporting.published import add_published
-from dgfreq.reporting.runs import collect
-from dgfreq.reporting.selection import RULES, allowed_rules
+from dgfreq.reporting.selected import SelectedRuns
+from dgfreq.reporting.selection import RULES, SelectionRule, allowed_rules
 from dgfreq.reporting.tables import Leaderboard, statistics_note
+from dgfreq.runs.collect import collect
 
 _DETAILS = {
     "bands": details.bands,
@@ -38,19 +38,20 @@ _NO_PAIRS = (
 
 
 def _rules_for(
-    group: Group, layout: Layout, wanted: Sequence[str] | None
-) -> tuple[list[str], list[str]]:
+    group: BenchmarkRuns, layout: Layout, wanted: Sequence[str] | None
+) -> tuple[list[SelectionRule], list[str]]:
     """The rules that get a table, and notes on those that do not."""
-    allowed, rules, notes = allowed_rules(group), [], []
-    for rule in dict.fromkeys(allowed[0] if r == "usual" else r for r in wanted or allowed):
-        needs_pairs = rule == "leave_one_out"
-        possible = rule in allowed
-        if needs_pairs:
-            possible = possible and layout.holds_out_one and len(group.domains) > 2
+    allowed, rules, notes = allowed_rules(group.example), [], []
+    asked = [RULES.get(name, allowed[0]) for name in wanted] if wanted else allowed
+    for rule in dict.fromkeys(asked):
+        has_room = layout.holds_out_one and len(group.domains) > 2
+        possible = rule in allowed and (has_room or not rule.needs_pairs)
         if not possible:
             if wanted:
-                notes.append(f"{group.benchmark.dataset}: these runs do not allow {RULES[rule]}.")
-        elif needs_pairs and not any(len(held) == 2 for e in layout.planned for _, held in e.index):
+                notes.append(f"{group.benchmark.dataset}: these runs do not allow {rule}.")
+        elif rule.needs_pairs and not any(
+            len(held) == 2 for e in layout.planned for _, held in e.index
+        ):
             notes.append(_NO_PAIRS)
         else:
             rules.append(rule)
@@ -58,7 +59,7 @@ def _rules_for(
 
 
 def _tables_of(
-    group: Group,
+    group: BenchmarkRuns,
     rules: Sequence[str] | None,
     kinds: Sequence[str],
     baseline: str,
@@ -67,20 +68,20 @@ def _tables_of(
 ) -> tuple[Leaderboard, list[DatasetResults]]:
     board, marks, results = Leaderboard([], []), marks_of_runs(group), []
     for layout in layouts_of(group):
-        own_rules, notes = _rules_for(group, layout, rules)
+        its_rules, notes = _rules_for(group, layout, rules)
         board.notes += notes
-        for rule in own_rules:
-            evidence, first = Evidence(group, layout, rule, marks), rule == own_rules[0]
-            main = accuracy_table(evidence, baseline)
+        for rule in its_rules:
+            selected, first = SelectedRuns(group, layout, rule, marks), rule == its_rules[0]
+            main = accuracy_table(selected, baseline)
             if "accuracy" in kinds:
                 board.tables.append(main)
             for kind, make in _DETAILS.items():
                 repeated = kind == "cost" and any(table.kind == kind for table in board.tables)
                 if kind in kinds and (first or kind in _UNDER_EVERY_RULE) and not repeated:
-                    board.tables += make(evidence, main)
+                    board.tables += make(selected, main)
             if indicators and first:
-                add_indicators(main, evidence, indicators)
-            results.append(DatasetResults(evidence, main))
+                add_indicators(main, selected, indicators)
+            results.append(DatasetResults(selected, main))
     if published:
         unlisted = [] if "accuracy" in kinds else [main for _, main in results]
         for table in (*board.tables, *unlisted):
@@ -120,10 +121,10 @@ def leaderboard(
     collection = collect(folders)
     indicators = None
     if diagnostics is True:
-        indicators = Indicators(analysis_folders(folders, collection.runs))
+        indicators = Indicators(analysis_folders(folders, collection.finished))
     elif diagnostics:
         indicators = Indicators([Path(diagnostics).expanduser()])
-    groups, waiting = group_runs(collection)
+    groups, waiting = group_runs(collection.runs)
     if baseline and groups:
         entries = [entry for group in groups for entry in group.entries]
         _check_names("baseline", [baseline], {n for e in entries for n in (e.label, e.algorithm)})
@@ -133,10 +134,12 @@ def leaderboard(
         notes.append(f"{dataset} has no table yet for {counted(count, f'{state} run')}.")
     results = []
     for group in groups:
-        own, own_results = _tables_of(group, rules, kinds, baseline or "ERM", indicators, published)
-        tables += own.tables
-        notes += own.notes
-        results += own_results
+        board, its_results = _tables_of(
+            group, rules, kinds, baseline or "ERM", indicators, published
+        )
+        tables += board.tables
+        notes += board.notes
+        results += its_results
     if "overall" in kinds:
         tables += overall_tables(results, baseline or "ERM", fewest_datasets)
     if published and not any(row.quoted for table in tables for row in table.rows):

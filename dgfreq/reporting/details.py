@@ -4,125 +4,129 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from dgfreq.reporting.evidence import Evidence, seeds_and_draws
 from dgfreq.reporting.labels import describe, rounded, show, value_of
 from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS, Target, column_names
-from dgfreq.reporting.runs import Run, distinct_names
-from dgfreq.reporting.selection import RULES, Pick
+from dgfreq.reporting.selected import SelectedRuns, seeds_and_draws
+from dgfreq.reporting.selection import Pick
 from dgfreq.reporting.tables import Cell, Table
+from dgfreq.runs.collect import Run, distinct_names
 from dgfreq.runs.record import Record
 
 
 def _test_sets(
-    evidence: Evidence, kind: str, what: str, read: Callable[[Record], Mapping[str, float]]
+    selected: SelectedRuns, kind: str, what: str, read: Callable[[Record], Mapping[str, float]]
 ) -> Iterator[Table]:
     """A table of what single-source runs measure at their end."""
 
     def reader(name: str) -> Callable[[Pick], float | None]:
-        return lambda pick: read(pick.run.head).get(name)
+        return lambda pick: read(pick.run.record).get(name)
 
-    held = evidence.layout.targets[0].held
-    picks = (pick for own in evidence.picks.values() for pick in own[held].values())
-    columns = list(dict.fromkeys(name for pick in picks for name in read(pick.run.head)))
+    held = selected.layout.targets[0].held
+    picks = (pick for by_held in selected.picks.values() for pick in by_held[held].values())
+    columns = list(dict.fromkeys(name for pick in picks for name in read(pick.run.record)))
     if not columns:
         return
     rows = []
-    for entry in evidence.entries:
-        cells = {name: evidence.cell(entry, held, reader(name)) for name in columns}
-        rows.append(evidence.row(entry, cells | seeds_and_draws(list(cells.values()))))
-    table = evidence.table(kind, what, [*columns, SEEDS, DRAWS], rows)
+    for entry in selected.entries:
+        cells = {name: selected.cell(entry, held, reader(name)) for name in columns}
+        rows.append(selected.row(entry, cells | seeds_and_draws(list(cells.values()))))
+    table = selected.table(kind, what, [*columns, SEEDS, DRAWS], rows)
     table.plotted = table.ranked = columns
     if any(row.cells[name].mean is None for row in rows for name in columns):
         table.notes.append("A dash was not measured.")
     yield table
 
 
-def bands(evidence: Evidence, main: Table) -> Iterator[Table]:
-    def read(head: Record) -> dict[str, float]:
-        lows_first = sorted(head.band_acc, key=lambda k: (k[0] != "l", float(k.split("_")[1])))
-        return {key.replace("_", " "): 100 * head.band_acc[key] for key in lows_first}
+def bands(selected: SelectedRuns, main: Table) -> Iterator[Table]:
+    def read(record: Record) -> dict[str, float]:
+        lows_first = sorted(record.band_acc, key=lambda k: (k[0] != "l", float(k.split("_")[1])))
+        return {key.replace("_", " "): 100 * record.band_acc[key] for key in lows_first}
 
-    return _test_sets(evidence, "bands", "accuracy (%) on min-max scaled bands", read)
+    return _test_sets(selected, "bands", "accuracy (%) on min-max scaled bands", read)
 
 
-def mce(evidence: Evidence, main: Table) -> Iterator[Table]:
-    def read(head: Record) -> dict[str, float]:
-        if head.mce is None:
+def mce(selected: SelectedRuns, main: Table) -> Iterator[Table]:
+    def read(record: Record) -> dict[str, float]:
+        if record.mce is None:
             return {}
-        names = sorted({key.rpartition("_")[0] for key in head.corruption_acc})
+        names = sorted({key.rpartition("_")[0] for key in record.corruption_acc})
         which = f"{len(names)} corruptions" if len(names) > 3 else ", ".join(names)
-        return {f"partial mCE ({which})" if head.mce_partial else "mCE": head.mce}
+        return {f"partial mCE ({which})" if record.mce_partial else "mCE": record.mce}
 
-    return _test_sets(evidence, "mce", "mean corruption error (%)", read)
+    return _test_sets(selected, "mce", "mean corruption error (%)", read)
 
 
-def ablation(evidence: Evidence, main: Table) -> Iterator[Table]:
+def ablation(selected: SelectedRuns, main: Table) -> Iterator[Table]:
     """For an algorithm with several rows: a column for each hyperparameter that they vary."""
-    layout = evidence.layout
-    rows = dict(zip(evidence.entries, main.rows, strict=True))
+    layout = selected.layout
+    rows = dict(zip(selected.entries, main.rows, strict=True))
     for algorithm, theirs in dict.fromkeys((e.algorithm, e.by_domainbed) for e in rows):
-        own = [e for e in rows if (e.algorithm, e.by_domainbed) == (algorithm, theirs)]
+        variants = [e for e in rows if (e.algorithm, e.by_domainbed) == (algorithm, theirs)]
         values = {
-            name: ["default" if (v := value_of(entry, name)) is None else show(v) for entry in own]
-            for name in sorted({name for entry in own for name in entry.overrides})
+            name: [
+                "default" if (v := value_of(entry, name)) is None else show(v) for entry in variants
+            ]
+            for name in sorted({name for entry in variants for name in entry.overrides})
         }
         varied = {name: texts for name, texts in values.items() if len(set(texts)) > 1}
         if not varied:
             continue
-        summaries = {layout.summary_name(layout.planned[entry]) for entry in own}
+        summaries = {layout.summary_name(layout.planned[entry]) for entry in variants}
         results = [*(name for name in main.plotted if name in summaries), SEEDS, DRAWS]
         lines = []
-        for number, entry in enumerate(own):
+        for number, entry in enumerate(variants):
             cells = {name: Cell(text=texts[number]) for name, texts in varied.items()}
-            lines.append(evidence.row(entry, cells | {c: rows[entry].cells[c] for c in results}))
+            lines.append(selected.row(entry, cells | {c: rows[entry].cells[c] for c in results}))
             lines[-1].baseline = rows[entry].baseline
-        table = evidence.table("ablation", f"{algorithm} ablation", [*varied, *results], lines)
+        table = selected.table("ablation", f"{algorithm} ablation", [*varied, *results], lines)
         table.ranked = results
         yield table
 
 
-def sources(evidence: Evidence, main: Table) -> Iterator[Table]:
+def sources(selected: SelectedRuns, main: Table) -> Iterator[Table]:
     """For runs that train on one domain each: a row per source, and a column per target."""
-    names, targets = column_names(evidence.group), evidence.layout.targets
+    names, targets = column_names(selected.group), selected.layout.targets
     if len(names) < 3 or len(targets[0].held) != len(names) - 1:
         return
     rows = []
     for held in dict.fromkeys(target.held for target in targets):
         (source,) = (name for env, name in enumerate(names) if env not in held)
-        own = [Target(names[env], held, (env,)) for env in held]
-        for entry in (entry for entry in evidence.entries if held in entry.held_sets):
-            cells = {target.name: evidence.accuracy(entry, [target]) for target in own}
+        unseen = [Target(names[env], held, (env,)) for env in held]
+        for entry in (entry for entry in selected.entries if held in entry.held_sets):
+            cells = {target.name: selected.accuracy(entry, [target]) for target in unseen}
             cells |= seeds_and_draws(list(cells.values()))
-            cells |= {source: Cell(text=""), AVERAGE: evidence.accuracy(entry, own)}
-            rows.append(row := evidence.row(entry, cells))
+            cells |= {source: Cell(text=""), AVERAGE: selected.accuracy(entry, unseen)}
+            rows.append(row := selected.row(entry, cells))
             row.label += f" from {source}"
             row.contest = None if row.contest is None else source
-    table = evidence.table("sources", "", [*names, AVERAGE, SEEDS, DRAWS], rows)
-    table.title = f"{table.dataset}: accuracy (%) by source and target, by {RULES[evidence.rule]}"
+    table = selected.table("sources", "", [*names, AVERAGE, SEEDS, DRAWS], rows)
+    table.title = f"{table.dataset}: accuracy (%) by source and target, by {selected.rule}"
     table.ranked = [*names, AVERAGE]
     yield table
 
 
-def choices(evidence: Evidence, main: Table) -> Iterator[Table]:
+def choices(selected: SelectedRuns, main: Table) -> Iterator[Table]:
     columns = ["Domain", "Trial", "Draw", DRAWS, "Step", "Accuracy", "Run", "Drawn values"]
-    folders = distinct_names(run.path for entry in evidence.entries for run in entry.runs)
+    folders = distinct_names(run.path for entry in selected.entries for run in entry.runs)
     rows = []
-    for entry in evidence.entries:
-        first = entry.runs[0].head.hparams if entry.runs else {}
-        drawn = [k for k in first if any(run.head.hparams.get(k) != first[k] for run in entry.runs)]
-        for target in evidence.layout.targets:
-            marks = evidence.marks[entry][target.held]
-            picks = evidence.picks[entry][target.held].values()
+    for entry in selected.entries:
+        first = entry.runs[0].record.hparams if entry.runs else {}
+        drawn = [
+            k for k in first if any(run.record.hparams.get(k) != first[k] for run in entry.runs)
+        ]
+        for target in selected.layout.targets:
+            marks = selected.marks[entry][target.held]
+            picks = selected.picks[entry][target.held].values()
             if marks and not picks:
                 empty = {"Domain": Cell(text=target.name), "Accuracy": Cell(marks=marks)}
-                rows.append(evidence.row(entry, empty))
+                rows.append(selected.row(entry, empty))
             for env, pick in ((env, pick) for env in target.envs for pick in picks):
-                head, domain = pick.run.head, evidence.group.domains[env]
-                values = {k: rounded(head.hparams.get(k)) for k in drawn or ("lr", "batch_size")}
+                record, domain = pick.run.record, selected.group.domains[env]
+                values = {k: rounded(record.hparams.get(k)) for k in drawn or ("lr", "batch_size")}
                 texts = {
                     "Domain": domain if len(target.envs) == 1 else f"{domain} {target.name}",
-                    "Trial": head.args.trial_seed,
-                    "Draw": head.args.hparams_seed,
+                    "Trial": record.args.trial_seed,
+                    "Draw": record.args.hparams_seed,
                     DRAWS: pick.draws,
                     "Step": pick.step,
                     "Run": folders[pick.run.path],
@@ -130,36 +134,39 @@ def choices(evidence: Evidence, main: Table) -> Iterator[Table]:
                 }
                 cells = {column: Cell(text=str(text)) for column, text in texts.items()}
                 cells["Accuracy"] = Cell(100 * pick.accuracy([env]), marks=marks, picks=[pick])
-                rows.append(evidence.row(entry, cells))
-    yield evidence.table("choices", "chosen runs and checkpoints", columns, rows)
+                rows.append(selected.row(entry, cells))
+    yield selected.table("choices", "chosen runs and checkpoints", columns, rows)
 
 
 def _cost_of(runs: Sequence[Run]) -> dict[str, Cell]:
-    heads = [run.head for run in runs]
+    records = [run.record for run in runs]
     seconds = [
-        run.head.seconds or (run.head.step_time or 0) * (run.results.steps[-1] + 1) for run in runs
+        run.record.seconds or (run.record.step_time or 0) * (run.results.steps[-1] + 1)
+        for run in runs
     ]
     return {
         "Minutes per run": Cell(statistics.fmean(seconds) / 60 or None),
         "Hours in all": Cell(math.fsum(seconds) / 3600 or None, digits=2),
-        "ms per step": Cell(1000 * statistics.fmean(head.step_time or 0 for head in heads) or None),
-        "Peak GB": Cell(max(head.mem_gb or 0 for head in heads) or None),
-        "Devices": Cell(text=", ".join(sorted({head.device or "-" for head in heads}))),
+        "ms per step": Cell(
+            1000 * statistics.fmean(record.step_time or 0 for record in records) or None
+        ),
+        "Peak GB": Cell(max(record.mem_gb or 0 for record in records) or None),
+        "Devices": Cell(text=", ".join(sorted({record.device or "-" for record in records}))),
     }
 
 
-def cost(evidence: Evidence, main: Table) -> Iterator[Table]:
+def cost(selected: SelectedRuns, main: Table) -> Iterator[Table]:
     """Time and memory over all of the benchmark's runs, whichever domains they hold out."""
-    rows, entries = [], evidence.group.entries
+    rows, entries = [], selected.group.entries
     for entry in entries:
-        marks = set().union(*evidence.marks_of_runs[entry].values())
-        marks.update(*evidence.marks.get(entry, {}).values())
+        marks = set().union(*selected.marks_of_runs[entry].values())
+        marks.update(*selected.marks.get(entry, {}).values())
         cells = {"Runs": Cell(len(entry.runs), digits=0, marks=marks)}
         if entry.runs:
             cells |= _cost_of(entry.runs)
-        rows.append(evidence.row(entry, cells))
+        rows.append(selected.row(entry, cells))
     columns = dict.fromkeys(column for row in rows for column in row.cells)
-    table = evidence.table("cost", "", columns, rows)
+    table = selected.table("cost", "", columns, rows)
     table.title = f"{table.dataset}: training cost of all finished runs"
     if any(entry.by_domainbed for entry in entries):
         table.notes.append("DomainBed's times are from its step times, without evaluation.")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from dgfreq.errors import UserError
 from dgfreq.files import read_text
-from dgfreq.reporting.evidence import Evidence
-from dgfreq.reporting.runs import Run
+from dgfreq.reporting.selected import SelectedRuns
 from dgfreq.reporting.selection import Pick
 from dgfreq.reporting.tables import Cell, Table, average
+from dgfreq.runs.collect import Run
 
 INDICATORS = {
     "low_reliance": "Low-band reliance",
@@ -78,24 +78,24 @@ class Indicators:
     def of(self, pick: Pick) -> dict[str, float]:
         """A chosen checkpoint's indicators. Empty if it was not analysed."""
         run = pick.run
-        named = _by_name(Path(run.path).name, pick.step, pick.accuracy(run.head.args.test_envs))
+        named = _by_name(Path(run.path).name, pick.step, pick.accuracy(run.spec.test_envs))
         return self._models.get((run.digest(), pick.step)) or self._models.get(named, {})
 
     def value(self, name: str, pick: Pick) -> float | None:
         return self.of(pick).get(name)
 
 
-def add_indicators(table: Table, evidence: Evidence, indicators: Indicators) -> None:
+def add_indicators(table: Table, selected: SelectedRuns, indicators: Indicators) -> None:
     table.columns += [*INDICATORS.values(), ANALYSED]
-    for entry, row in zip(evidence.entries, table.rows, strict=True):
-        sets = dict.fromkeys(target.held for target in evidence.layout.planned[entry])
+    for entry, row in zip(selected.entries, table.rows, strict=True):
+        sets = dict.fromkeys(target.held for target in selected.layout.planned[entry])
         for name, column in INDICATORS.items():
             read = functools.partial(indicators.value, name)
-            row.cells[column] = average([evidence.cell(entry, held, read) for held in sets])
+            row.cells[column] = average([selected.cell(entry, held, read) for held in sets])
             row.cells[column].digits = 3
-        picks = [pick for held in sets for pick in evidence.picks[entry][held].values()]
+        picks = [pick for held in sets for pick in selected.picks[entry][held].values()]
         analysed = sum(bool(indicators.of(pick)) for pick in picks)
         row.cells[ANALYSED] = Cell(text=f"{analysed} of {len(picks)}")
-    single_source = evidence.group.example.head.single_source
+    single_source = selected.group.example.record.single_source
     images = "held-out images" if single_source else "source validation images"
     table.notes.append(f"The indicators are means over the analysed models, on {images}.")

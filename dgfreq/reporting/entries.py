@@ -1,16 +1,14 @@
-"""A table's row before any selection, and how dgfreq's own runs form such rows."""
+"""A table's row before any selection, and how dgfreq's runs form such rows."""
 
 import functools
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
-
-from dgfreq.reporting.runs import Run
-from dgfreq.runs.record import NEUTRAL, Record
+from dgfreq.runs.collect import Run
+from dgfreq.runs.folder import State
+from dgfreq.runs.record import NEUTRAL
 from dgfreq.spec import canonical
 
 # A trial seed, and a number for runs that differ only in `--seed`.
@@ -19,19 +17,6 @@ Trial = tuple[int, int]
 Held = tuple[int, ...]
 # Settings that are shown even if the user left them alone. Rows are compared only if these agree.
 ALWAYS_NAMED = ("backbone", "weights", "steps", "precision", "trainer")
-
-encode = msgspec.json.Encoder(order="sorted").encode
-
-
-class Missing(NamedTuple):
-    """A run that gives no result. `state` is as in `Run`."""
-
-    state: str
-    held: Held
-    trial_seed: int
-    draw: int
-    seed: int
-    withdrawn: bool
 
 
 @dataclass(eq=False)
@@ -42,12 +27,13 @@ class Entry:
         settings: the values that they all share.
         overrides: the names of the settings that their commands chose.
         searched: the names of the hyperparameters that were left to the search or set by target.
-        members: those that have records, whether finished or not.
+        members: all of them, whatever their state.
         repeat: from 1, if other runs of the same experiment and seeds gave other results.
         name: what its sweep file calls it.
         shown: the settings that its label names, or would without that name.
         runs: the finished members, without copies.
         index: those, by trial and held-out domains, and then by draw.
+        missing: the members that give no result.
     """
 
     algorithm: str
@@ -63,7 +49,7 @@ class Entry:
     shown: dict[str, Any] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     index: dict[tuple[Trial, Held], dict[int, Run]] = field(default_factory=dict)
-    missing: list[Missing] = field(default_factory=list)
+    missing: list[Run] = field(default_factory=list)
 
     @property
     def named(self) -> frozenset[str]:
@@ -74,114 +60,83 @@ class Entry:
     def by_domainbed(self) -> bool:
         return self.settings.get("trainer") == "DomainBed"
 
+    @property
+    def is_provisional(self) -> bool:
+        """Only its command is known, and not the settings that this comes to."""
+        return any(run.resolved.provisional for run in self.members[:1])
+
     @functools.cached_property
     def held_sets(self) -> set[Held]:
         """What its runs hold out, or are planned to."""
-        planned = {missing.held for missing in self.missing if not missing.withdrawn}
+        planned = {run.spec.test_envs for run in self.missing if not run.withdrawn}
         return planned.union(held for _, held in self.index)
 
 
 def place_of(run: Run) -> tuple[int, Held, int]:
     """A run's place in its row: the trial seed, the held-out domains and the draw."""
-    args = run.head.args
-    return args.trial_seed, tuple(sorted(args.test_envs)), args.hparams_seed
+    spec = run.resolved.spec
+    return spec.trial_seed, spec.test_envs, spec.hparams_seed
 
 
-@functools.cache
-def overrides_in(text: str | None) -> dict[str, Any]:
-    """The meaning of a command's `--hparams`. The result is shared, and must not be changed."""
-    try:
-        value = json.loads(text or "{}")
-    except json.JSONDecodeError:
-        value = None
-    return canonical(value) if isinstance(value, dict) else {"hparams": text}
-
-
-class _RowKey(NamedTuple):
-    """Runs of dgfreq's share a row if they share this. `code` and `settings` are JSON."""
-
-    algorithm: str
-    code: bytes
-    superseded: bool
-    searched: tuple[str, ...]
-    settings: bytes
-
-
-@functools.cache
-def _respelled(text: bytes) -> bytes:
-    return encode(canonical(msgspec.json.decode(text)))
-
-
-def _fixed_settings(head: Record, searched: Iterable[str]) -> dict[str, Any]:
-    settings = head.settings()
-    settings["backbone"], settings["weights"] = head.backbone.partition(".")[0], head.weights
-    settings["precision"], settings["trainer"] = head.precision, "dgfreq"
-    if head.choice:
-        settings["choice"] = head.choice
-    for name in {*searched, *head.by_target}:
-        settings.pop(name, None)
-        if name == "backbone":
-            del settings["weights"]
-    return settings
-
-
-def _key_of(run: Run, searched: tuple[str, ...]) -> _RowKey:
-    head, settings = run.head, _respelled(encode(_fixed_settings(run.head, searched)))
-    return _RowKey(head.args.algorithm, encode(head.code), run.superseded, searched, settings)
-
-
-def _entry(search: _RowKey, members: list[Run]) -> Entry:
+def _entry(members: list[Run], reads: dict[str, str]) -> Entry:
     # Draw 0 may have been launched by the command of another row.
-    own = [run for run in members if run.head.args.hparams_seed] or members
-    settings = NEUTRAL | msgspec.json.decode(search.settings)
-    varying = {*search.searched, *own[0].head.by_target}
-    settings = {name: value for name, value in settings.items() if name not in varying}
-    overrides: set[str] = set()
-    for text in {run.head.args.hparams for run in own}:
-        overrides.update(overrides_in(text))
-    if "recipe" in overrides:  # It is no setting, and is shorter than the defaults that it brings.
-        settings["recipe"] = min(str(run.head.hparams.get("recipe")) for run in own)
-    if any(run.head.args.checkpoint_freq for run in own):
+    drawn = [run for run in members if run.spec.hparams_seed]
+    typical, first = drawn or members, (drawn or members)[0].resolved
+    varying = {*(first.searched if drawn else ()), *first.spec.by_target}
+    neutral = {name: value for name, value in NEUTRAL.items() if name not in varying}
+    settings = canonical(neutral | first.settings(without=varying)) | reads
+    overrides = {name for run in typical for name in run.spec.hparams} | reads.keys()
+    if "recipe" in overrides:  # Label the row with the recipe's name, not its values.
+        settings["recipe"] = min(str(run.resolved.hparams.get("recipe")) for run in typical)
+    if any(run.spec.checkpoint_freq for run in typical):
         overrides.add("checkpoint_freq")
-    searched = frozenset(name for run in own for name in run.head.searched) | varying
-    names = Counter(run.plan.row_name for run in own if run.plan and run.plan.row_name)
+    names = Counter(run.name for run in typical if run.name)
     return Entry(
-        search.algorithm,
-        settings,
-        frozenset(overrides & settings.keys()),
-        searched,
-        members[0].head.code,
-        search.superseded,
-        members,
+        algorithm=first.spec.algorithm,
+        settings=settings,
+        overrides=frozenset(overrides & settings.keys()),
+        searched=frozenset(name for run in typical for name in run.resolved.searched) | varying,
+        code=first.code,
+        superseded=members[0].superseded,
+        members=members,
         name=max(sorted(names), key=names.__getitem__, default=""),
     )
 
 
+def _by_reads(members: list[Run]) -> Iterator[Entry]:
+    """Runs of one version may have read other contents from a file or variable, in two sweeps."""
+    found = {read for run in members if not run.record.vouched for read in run.record.reads.items()}
+    differing = sorted(k for k, count in Counter(name for name, _ in found).items() if count > 1)
+    rows = defaultdict(list)
+    for run in members:
+        reads = run.record.reads
+        rows[tuple((name, reads[name]) for name in differing if name in reads)].append(run)
+    return (_entry(runs, dict(reads)) for reads, runs in rows.items())
+
+
 def dgfreq_entries(runs: Iterable[Run]) -> list[Entry]:
-    """The rows of runs that dgfreq trained on one benchmark."""
-    searches: dict[_RowKey, list[Run]] = defaultdict(list)
+    """The rows of dgfreq's runs on one benchmark."""
+    rows: dict[tuple[str, bool], list[Run]] = defaultdict(list)
     first_draws = []
     for run in runs:
-        if run.head.args.hparams_seed:
-            searches[_key_of(run, tuple(sorted(run.head.searched)))].append(run)
+        if run.spec.hparams_seed:
+            rows[run.resolved.row_id, run.superseded].append(run)
         else:
             first_draws.append(run)
 
     # Draw 0 draws nothing, so one run serves every search that starts from its values.
-    offers: dict[tuple[_RowKey, Any], list[Run]] = defaultdict(list)
-    for searched in {search.searched for search in searches}:
-        for run in first_draws:
-            fits = set(searched) <= set(run.head.searched)
-            if fits and (search := _key_of(run, searched)) in searches:
-                offers[search, (place_of(run), run.head.args.seed)].append(run)
+    offers: dict[Any, list[Run]] = defaultdict(list)
+    for searched in {members[0].resolved.searched for members in rows.values()}:
+        for run in (run for run in first_draws if set(searched) <= set(run.resolved.searched)):
+            if (row := (run.resolved.row_id_in_search(searched), run.superseded)) in rows:
+                offers[row, searched, place_of(run), run.spec.seed].append(run)
     taken: set[Run] = set()
-    for (search, _), offered in offers.items():
-        # Format version 1 trained draw 0 once for each search, and each keeps its own.
-        own = [run for run in offered if len(run.head.searched) == len(search.searched)]
-        chosen = own if any(run.state == "done" for run in own) else offered
-        searches[search] += chosen
+    for (row, searched, *_), offered in offers.items():
+        # If a search has trained a draw 0 for itself, it keeps that one.
+        exact = [run for run in offered if run.resolved.searched == searched]
+        chosen = exact if any(run.state is State.DONE for run in exact) else offered
+        rows[row] += chosen
         taken.update(chosen)
-    for run in first_draws:
-        if run not in taken:
-            searches[_key_of(run, ())].append(run)
-    return [_entry(search, members) for search, members in searches.items()]
+    for run in (run for run in first_draws if run not in taken):
+        rows[run.resolved.row_id, run.superseded].append(run)
+    return [entry for members in rows.values() for entry in _by_reads(members)]

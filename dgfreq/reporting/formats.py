@@ -30,7 +30,7 @@ def _flags(marks: Iterable[Mark]) -> str:
 
 def _notes(board: Leaderboard) -> list[str]:
     """Every note, for the formats in which none can stand beside its table."""
-    notes = [f"{table.title}: {note}" for table, own in board.with_notes() for note in own]
+    notes = [f"{table.title}: {note}" for table, texts in board.with_notes() for note in texts]
     return notes + board.notes
 
 

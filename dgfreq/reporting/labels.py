@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dgfreq.reporting.entries import ALWAYS_NAMED, Entry, encode
+from dgfreq.reporting.entries import ALWAYS_NAMED, Entry
+from dgfreq.runs.resolved import encode
 
 SEARCHED = "searched"
 # The settings that papers write after a method's name.
@@ -47,16 +48,16 @@ def value_of(entry: Entry, name: str) -> Any:
     return known.get(name, SEARCHED if name in entry.searched else None)
 
 
-def _additions(entry: Entry) -> dict[str, str]:
+def additions(entry: Entry) -> dict[str, str]:
     return {k: word for (k, value), word in _ADDITIONS.items() if entry.settings.get(k) == value}
 
 
 def title_of(entry: Entry, by_name: bool = True) -> str:
     """A row's title, such as "ERM + SWAD". A sweep file's name replaces all but an average."""
-    additions = _additions(entry)
+    words = additions(entry)
     if entry.name and by_name:
-        return " + ".join([entry.name, *(v for k, v in additions.items() if k == "average")])
-    return " + ".join([entry.algorithm, *additions.values()])
+        return " + ".join([entry.name, *(v for k, v in words.items() if k == "average")])
+    return " + ".join([entry.algorithm, *words.values()])
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
@@ -66,8 +67,7 @@ def _in_order(names: Iterable[str]) -> list[str]:
 
 
 def _shared(entries: Sequence[Entry]) -> dict[str, Any]:
-    # What a row without records resolves to is not known yet.
-    known = [entry for entry in entries if entry.members]
+    known = [entry for entry in entries if not entry.is_provisional] or entries
     names = _in_order(name for entry in known for name in entry.named)
     first = known[0].settings
     return {
@@ -78,31 +78,31 @@ def _shared(entries: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-def _own(entry: Entry, shared: Mapping[str, Any]) -> dict[str, Any]:
+def _unshared(entry: Entry, shared: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: entry.settings.get(name) for name in _in_order(entry.named)}
-    own = {k: v for k, v in values.items() if v is not None and shared.get(k) != v}
-    for name in _additions(entry):
-        own.pop(name, None)
-    if own.get("trainer") == "dgfreq":
-        del own["trainer"]
-    if "backbone" in own and str(own.get("weights")).startswith(str(own["backbone"])):
-        del own["backbone"]
-    return own
+    named = {k: v for k, v in values.items() if v is not None and shared.get(k) != v}
+    for name in additions(entry):
+        named.pop(name, None)
+    if named.get("trainer") == "dgfreq":
+        del named["trainer"]
+    if "backbone" in named and str(named.get("weights")).startswith(str(named["backbone"])):
+        del named["backbone"]
+    return named
 
 
-def _name_code(own: dict[Entry, dict[str, Any]]) -> None:
+def _name_code(named: dict[Entry, dict[str, Any]]) -> None:
     """Name the code in which two rows of one algorithm differ, unless "superseded" says it."""
     versions = defaultdict(set)
-    for entry in own:
+    for entry in named:
         for name, version in code_settings(entry).items():
             versions[entry.algorithm, entry.superseded, name].add(version)
-    for entry, named in own.items():
+    for entry, settings in named.items():
         for name, version in code_settings(entry).items():
             if len(versions[entry.algorithm, entry.superseded, name]) > 1:
-                named[name] = version
+                settings[name] = version
 
 
-def _tell_apart(alike: Sequence[Entry], own: dict[Entry, dict[str, Any]]) -> None:
+def _tell_apart(alike: Sequence[Entry], named: dict[Entry, dict[str, Any]]) -> None:
     """Add as few settings as will do to the labels of rows that would have the same."""
     names = {
         name
@@ -118,11 +118,11 @@ def _tell_apart(alike: Sequence[Entry], own: dict[Entry, dict[str, Any]]) -> Non
             seen = with_it
             for entry in alike:
                 if (value := value_of(entry, name)) is not None:
-                    own[entry][name] = value
+                    named[entry][name] = value
 
 
-def label_of(entry: Entry, own: Mapping[str, Any], number: int = 0) -> str:
-    words = [describe(own)] if own else []
+def _label(entry: Entry, named: Mapping[str, Any], number: int = 0) -> str:
+    words = [describe(named)] if named else []
     if entry.repeat:
         words.append(f"repeat {entry.repeat}")
     if number:
@@ -141,22 +141,22 @@ def definition(entry: Entry) -> str:
 def label_rows(entries: Sequence[Entry]) -> dict[str, Any]:
     """Give each row a label of its own. Returns the settings that they all share."""
     shared = _shared(entries)
-    own = {entry: _own(entry, shared) for entry in entries}
-    _name_code(own)
+    named = {entry: _unshared(entry, shared) for entry in entries}
+    _name_code(named)
     for entry in entries:
-        entry.shown = own[entry]
+        entry.shown = named[entry]
         if entry.name:
-            own[entry] = {}
+            named[entry] = {}
     by_label = defaultdict(list)
     for entry in entries:
-        if entry.members:
-            by_label[label_of(entry, own[entry])].append(entry)
+        if not entry.is_provisional:
+            by_label[_label(entry, named[entry])].append(entry)
     for alike in by_label.values():
         if len(alike) > 1:
-            _tell_apart(alike, own)
+            _tell_apart(alike, named)
     used: Counter[str] = Counter()
     for entry in entries:
-        plain = label_of(entry, own[entry])
+        plain = _label(entry, named[entry])
         used[plain] += 1
-        entry.label = plain if used[plain] == 1 else label_of(entry, own[entry], used[plain])
+        entry.label = plain if used[plain] == 1 else _label(entry, named[entry], used[plain])
     return shared

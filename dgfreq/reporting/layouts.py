@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dgfreq.protocols import protocol_named
-from dgfreq.reporting.entries import Entry, Held, place_of
-from dgfreq.reporting.grouping import Group
+from dgfreq.reporting.entries import Entry, Held
+from dgfreq.reporting.grouping import BenchmarkRuns
+from dgfreq.reporting.selection import needs_pairs
 
 AVERAGE, SEEDS, DRAWS = "Avg", "Seeds", "Draws"
 
@@ -47,20 +48,20 @@ class Layout(NamedTuple):
         return f"{AVERAGE} ({', '.join(target.name for target in targets)})"
 
 
-def _results_of(entry: Entry, group: Group) -> set[Held]:
+def _results_of(entry: Entry, group: BenchmarkRuns) -> set[Held]:
     """A row's held-out sets, without the pairs that only serve leave-one-domain-out selection."""
-    if "leave_one_out" not in protocol_named(group.benchmark.protocol).rules:
+    if not needs_pairs(protocol_named(group.benchmark.protocol)):
         return entry.held_sets
     alone = {held[0] for held in entry.held_sets if len(held) == 1}
-    asked = {place_of(run)[1] for run in entry.runs if run.for_single_source}
+    asked = {run.spec.test_envs for run in entry.runs if run.for_single_source}
     return asked | {held for held in entry.held_sets if len(held) != 2 or alone.isdisjoint(held)}
 
 
-def column_names(group: Group) -> list[str]:
+def column_names(group: BenchmarkRuns) -> list[str]:
     return [f"{n} (domain)" if n in (AVERAGE, SEEDS, DRAWS) else n for n in group.domains]
 
 
-def _columns(sets: list[Held], group: Group) -> tuple[str, list[Target], int]:
+def _columns(sets: list[Held], group: BenchmarkRuns) -> tuple[str, list[Target], int]:
     names = column_names(group)
 
     def sources(held: Held) -> str:
@@ -76,7 +77,7 @@ def _columns(sets: list[Held], group: Group) -> tuple[str, list[Target], int]:
     return f", mean of {len(sets[0])} unseen domains", targets, every_set
 
 
-def layouts_of(group: Group) -> list[Layout]:
+def layouts_of(group: BenchmarkRuns) -> list[Layout]:
     """A layout for each number of held-out domains with which some run has finished."""
     by_size: dict[int, dict[Entry, set[Held]]] = defaultdict(lambda: defaultdict(set))
     for entry in group.entries:

@@ -1,12 +1,14 @@
 """The marks that cells carry, and what a benchmark's runs give cause for."""
 
+import os
 import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dgfreq.reporting.entries import Entry, Held, place_of
-from dgfreq.reporting.grouping import Group
+from dgfreq.reporting.entries import Entry, Held
+from dgfreq.reporting.grouping import BenchmarkRuns
+from dgfreq.runs.folder import State
 from dgfreq.runs.record import Record
 
 
@@ -21,14 +23,14 @@ class Mark(NamedTuple):
 
 # The notes of these three go on to say whose runs they are.
 _LEFT_OUT = {
-    "unfinished": Mark(0, "unfinished", "*", "Left out as unfinished"),
-    "diverged": Mark(1, "diverged", "!", "Left out as diverged"),
-    "damaged": Mark(2, "damaged", "?", "Left out as damaged"),
+    State.UNFINISHED: Mark(0, "unfinished", "*", "Left out as unfinished"),
+    State.DIVERGED: Mark(1, "diverged", "!", "Left out as diverged"),
+    State.DAMAGED: Mark(2, "damaged", "?", "Left out as damaged"),
 }
 _REMEDIES = {
-    "unfinished": " Finish them with `dgfreq sweep launch`, or drop them with "
+    State.UNFINISHED: " Finish them with `dgfreq sweep launch`, or drop them with "
     "`dgfreq sweep withdraw --output_dir SWEEP`.",
-    "damaged": " `dgfreq sweep launch --output_dir SWEEP` repairs them.",
+    State.DAMAGED: " `dgfreq sweep launch --output_dir SWEEP` repairs them.",
 }
 CHANCE = Mark(3, "chance", "~", "A model is at chance on its own source domains.")
 UNEVEN = Mark(4, "uneven", "^", "The domains have different seeds; ± is over those that all have.")
@@ -57,29 +59,29 @@ def legend(marks: Iterable[Mark]) -> list[str]:
     texts = defaultdict(list)
     for mark in sorted(set(marks)):
         texts[mark.sign].append(mark.text)
-    return [f"{sign} {listed(own, ' ')}".lstrip() for sign, own in texts.items()]
+    return [f"{sign} {listed(notes, ' ')}".lstrip() for sign, notes in texts.items()]
 
 
-def _caveats(head: Record) -> dict[str, str]:
+def _caveats(record: Record) -> dict[str, str]:
     caveats = {}
-    if head.partial_data:
+    if record.partial_data:
         caveats["partial_data"] = "The data is not the whole published dataset."
-    if head.probe:
+    if record.probe:
         caveats["probe"] = "The test images carry their label on purpose: not generalization."
-    return caveats | head.caveats
+    return caveats | record.caveats
 
 
-def _kind(state: str) -> str:
+def _kind(state: State) -> State:
     """A launch tries a failed run again, so it too has yet to finish."""
-    return "unfinished" if state == "failed" else state
+    return State.UNFINISHED if state is State.FAILED else state
 
 
-def _left_out_mark(kind: str, entries: Iterable[Entry]) -> Mark:
+def _left_out_mark(kind: State, entries: Iterable[Entry]) -> Mark:
     counts, remedy = [], ""
     for entry in entries:
-        states = Counter(m.state for m in entry.missing if _kind(m.state) == kind)
+        states = Counter(run.state for run in entry.missing if _kind(run.state) is kind)
         if states:
-            failed = f", {states['failed']} failed" if states["failed"] else ""
+            failed = f", {states[State.FAILED]} failed" if states[State.FAILED] else ""
             counts.append(f"{states.total()} of {entry.label}{failed}")
             if not entry.by_domainbed:
                 remedy = _REMEDIES.get(kind, "")
@@ -87,29 +89,40 @@ def _left_out_mark(kind: str, entries: Iterable[Entry]) -> Mark:
     return mark._replace(text=f"{mark.text}: {listed(counts)}.{remedy}")
 
 
-def marks_of_runs(group: Group) -> dict[Entry, dict[Held, set[Mark]]]:
+def marks_of_runs(group: BenchmarkRuns) -> dict[Entry, dict[Held, set[Mark]]]:
     """For each row, by held-out domains, the marks that its runs bring under any rule."""
     left_out = {kind: _left_out_mark(kind, group.entries) for kind in _LEFT_OUT}
-    kinds = sorted({kind for e in group.entries for run in e.runs for kind in _caveats(run.head)})
+    kinds = sorted({kind for e in group.entries for run in e.runs for kind in _caveats(run.record)})
     letters = string.ascii_lowercase
     signs = {kind: f"({letters[n] if n < len(letters) else n})" for n, kind in enumerate(kinds)}
     result = {}
     for entry in group.entries:
         marks: dict[Held, set[Mark]] = defaultdict(set)
         for missing in entry.missing:
-            marks[missing.held].add(left_out[_kind(missing.state)])
+            marks[missing.spec.test_envs].add(left_out[_kind(missing.state)])
         for run in entry.runs:
-            head, own = run.head, marks[place_of(run)[1]]
-            if head.resumed_from:
-                own.add(RESUMED)
-            if head.vouched:
-                own.add(VOUCHED)
-            for kind, text in _caveats(head).items():
-                own.add(Mark(_CAVEAT_RANK, kind, signs[kind], text))
-        for own in marks.values():
+            record, of_cell = run.record, marks[run.spec.test_envs]
+            if record.resumed_from:
+                of_cell.add(RESUMED)
+            if record.vouched:
+                of_cell.add(VOUCHED)
+            for kind, text in _caveats(record).items():
+                of_cell.add(Mark(_CAVEAT_RANK, kind, signs[kind], text))
+        for of_cell in marks.values():
             if entry.repeat:
-                own.add(CONFLICT)
+                of_cell.add(CONFLICT)
             if entry.superseded:
-                own.add(SUPERSEDED)
+                of_cell.add(SUPERSEDED)
         result[entry] = dict(marks)
+    _pass_on_to_derived(result)
     return result
+
+
+def _pass_on_to_derived(marks: dict[Entry, dict[Held, set[Mark]]]) -> None:
+    """An average carries the marks of the row that it was made from."""
+    folders = {entry: {os.path.basename(run.path) for run in entry.runs} for entry in marks}
+    for entry in marks:
+        for run in (run for run in entry.runs if run.resolved.derived_from):
+            held, members = run.spec.test_envs, set(run.resolved.derived_from)
+            for source in (other for other in marks if members <= folders[other]):
+                marks[entry][held] |= marks[source][held] - {SUPERSEDED}

@@ -1,39 +1,40 @@
 """The table of algorithms by datasets, with their mean."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dgfreq.reporting.comparison import baseline_of, difference_cell
-from dgfreq.reporting.entries import Entry, encode
-from dgfreq.reporting.evidence import Evidence, seeds_and_draws
-from dgfreq.reporting.labels import code_settings, describe, label_of, title_of, value_of
+from dgfreq.reporting.accuracy import Line, fill_table
+from dgfreq.reporting.comparison import baseline_of
+from dgfreq.reporting.entries import Entry
+from dgfreq.reporting.labels import additions, describe, label_rows, title_of, value_of
 from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS
 from dgfreq.reporting.marks import listed
-from dgfreq.reporting.selection import RULES
-from dgfreq.reporting.tables import Cell, Row, Table, average, paired_difference
+from dgfreq.reporting.selected import SelectedRuns
+from dgfreq.reporting.tables import Cell, Row, Table, average
+from dgfreq.runs.resolved import encode
 
 
 class DatasetResults(NamedTuple):
     """One dataset's choices under a rule, and its accuracy table."""
 
-    evidence: Evidence
+    selected: SelectedRuns
     main: Table
 
 
+Columns = dict[str, DatasetResults]
 # A method's row on each dataset, by the name of that dataset's column.
 Method = dict[str, Entry]
 
 
-def _columns(parts: Sequence[DatasetResults]) -> dict[str, DatasetResults]:
+def _columns(parts: Sequence[DatasetResults]) -> Columns:
     """The datasets by column name. A name lists the targets if only some of them were run."""
     columns, used = {}, Counter[str]()
     for part in parts:
-        layout, name = part.evidence.layout, part.evidence.group.dataset_title
-        if (
-            len(layout.targets) < layout.whole
-            and not part.evidence.group.example.head.single_source
-        ):
+        layout, group = part.selected.layout, part.selected.group
+        name = group.dataset_title
+        if len(layout.targets) < layout.whole and not group.example.record.single_source:
             name += f" ({', '.join(target.name for target in layout.targets)})"
         used[name] += 1
         if used[name] > 1 or name in (AVERAGE, SEEDS, DRAWS):
@@ -47,113 +48,79 @@ def _chosen_value(entry: Entry, name: str) -> Any:
     return value_of(entry, name) if name in entry.named or name in entry.shown else None
 
 
-def _telling(columns: dict[str, DatasetResults]) -> dict[str, set[str]]:
+def _varies(name: str, entries: Sequence[Entry]) -> bool:
+    return len({encode(_chosen_value(entry, name)) for entry in entries}) > 1
+
+
+def _telling(columns: Columns) -> dict[str, set[str]]:
     """For each title, the settings that tell two rows of that title apart on some dataset."""
-    telling = defaultdict(set)
+    telling: dict[str, set[str]] = defaultdict(set)
     for part in columns.values():
         by_title = defaultdict(list)
-        for entry in part.evidence.entries:
+        for entry in part.selected.entries:
             by_title[title_of(entry)].append(entry)
         for title, alike in by_title.items():
-            for name in {name for entry in alike for name in entry.shown}:
-                if len({encode(_chosen_value(entry, name)) for entry in alike}) > 1:
-                    telling[title].add(name)
+            telling[title] |= {k for entry in alike for k in entry.shown if _varies(k, alike)}
     return telling
 
 
-def _methods(columns: dict[str, DatasetResults]) -> dict[str, Method]:
+def _methods(columns: Columns) -> dict[str, Method]:
     """The table's rows by label. A method stays one row if its settings vary only by dataset."""
     telling = _telling(columns)
-    found: dict[bytes, tuple[dict[str, Any], Method]] = {}
+    found: dict[bytes, tuple[Entry, Method]] = {}
     for column, part in columns.items():
-        for entry in part.evidence.entries:
-            values = {name: _chosen_value(entry, name) for name in sorted(telling[title_of(entry)])}
-            own = {name: value for name, value in values.items() if value is not None}
-            what = label_of(entry, own), entry.algorithm, entry.by_domainbed
-            key = encode([what, code_settings(entry).get("code")])
+        for entry in part.selected.entries:
+            chosen = {name: _chosen_value(entry, name) for name in telling[title_of(entry)]}
+            settings = chosen | {
+                name: entry.settings.get(name) for name in (*additions(entry), "trainer")
+            }
+            code = {piece: v for piece, v in entry.code.items() if piece == entry.algorithm}
+            key = encode([title_of(entry), settings, code, entry.superseded, entry.repeat])
             if key in found and column in found[key][1]:
                 key += entry.label.encode()
-            found.setdefault(key, (own, {}))[1][column] = entry
-
-    def first(method: Method) -> Entry:
-        return next(iter(method.values()))
-
-    alike = Counter(label_of(first(method), own) for own, method in found.values())
-    methods: dict[str, Method] = {}
-    for number, (own, method) in enumerate(found.values(), start=1):
-        entry = first(method)
-        if alike[label_of(entry, own)] > 1:
-            which = {"trainer": "DomainBed"} if entry.by_domainbed else code_settings(entry)
-            own = own | which
-        label = label_of(entry, own)
-        methods[label_of(entry, own, number) if label in methods else label] = method
-    return methods
+            across = dataclasses.replace(
+                entry, settings=settings, overrides=frozenset(chosen), code=code
+            )
+            found.setdefault(key, (across, {}))[1][column] = entry
+    label_rows([across for across, _ in found.values()])
+    return {across.label: method for across, method in found.values()}
 
 
 def _differences_in_settings(methods: dict[str, Method]) -> Iterator[str]:
     """What a row's label does not say, since it is not the same on all datasets."""
     unlike = []
     for label, method in methods.items():
-        entries = [entry for entry in method.values() if entry.members]
+        entries = [entry for entry in method.values() if not entry.is_provisional]
         names = {name for entry in entries for name in entry.named} - {"steps"}
-        varied = [
-            name
-            for name in sorted(names)
-            if len({encode(_chosen_value(entry, name)) for entry in entries}) > 1
-        ]
-        if varied:
+        if varied := [name for name in sorted(names) if _varies(name, entries)]:
             unlike.append(f"{label} in {', '.join(varied)}")
     if unlike:
         yield f"These differ between datasets: {listed(unlike)}."
 
 
-def _row(label: str, method: Method, columns: dict[str, DatasetResults]) -> Row:
-    cells = {name: Cell() for name in columns}
-    for name, entry in method.items():
-        evidence = columns[name].evidence
-        cells[name] = evidence.accuracy(entry, evidence.layout.targets)
-    present = [cell for cell in cells.values() if cell.mean is not None]
-    cells |= {AVERAGE: average(list(cells.values()))} | seeds_and_draws(present or [Cell()])
-    name, entry = next(iter(method.items()))
-    row = columns[name].evidence.row(entry, cells)
-    row.label = label
-    return row
-
-
-def _compare(
-    table: Table, methods: dict[str, Method], columns: dict[str, DatasetResults], baseline: str
-) -> None:
-    rows, heading = dict(zip(methods, table.rows, strict=True)), f"vs {baseline}"
+def _lines(methods: dict[str, Method], columns: Columns, baseline: str) -> Iterator[Line]:
     labels = {entry: label for label, method in methods.items() for entry in method.values()}
     for label, method in methods.items():
-        others = {
-            name: labels[other]
-            for name, entry in method.items()
-            if (other := baseline_of(entry, columns[name].evidence.entries, baseline))
-        }
-        if len(set(others.values())) != 1 or label in others.values():
-            continue
-        row, other_row = rows[label], rows[next(iter(others.values()))]
-        row.baseline = other_row.label
-        for name in table.plotted:
-            row.cells[name].difference = paired_difference(row.cells[name], other_row.cells[name])
-        own, theirs = (average([one.cells[name] for name in others]) for one in (row, other_row))
-        cell = row.cells[heading] = difference_cell(own, theirs)
-        if cell.difference and len(others) < len(columns):
-            cell.text += f" on {', '.join(others)}"
-    if any(row.baseline for row in table.rows):
-        table.columns.append(heading)
-        for row in table.rows:
-            row.cells.setdefault(heading, Cell(text=""))
+        cells, baselines = {name: Cell() for name in columns}, {}
+        for name, entry in method.items():
+            selected = columns[name].selected
+            cells[name] = selected.accuracy(entry, selected.layout.targets)
+            if other := baseline_of(entry, selected.entries, baseline):
+                baselines[name] = labels[other]
+        row = selected.row(entry, cells)
+        row.label = label
+        if len(others := set(baselines.values())) == 1 and label not in others:
+            row.baseline = others.pop()
+        yield Line(row, list(baselines))
 
 
-def _quoted_rows(columns: dict[str, DatasetResults]) -> list[Row]:
+def _quoted_rows(columns: Columns) -> list[Row]:
     rows: dict[str, Row] = {}
-    for name, (evidence, main) in columns.items():
-        targets = [target.name for target in evidence.layout.targets]
+    for name, (selected, main) in columns.items():
+        targets = [target.name for target in selected.layout.targets]
         for quoted in (row for row in main.rows if row.quoted):
             cell = average([quoted.cells.get(target, Cell()) for target in targets])
-            if len(targets) == evidence.layout.whole:
+            if len(targets) == selected.layout.whole:
                 cell = quoted.cells.get(AVERAGE, cell)
             empty = Row(quoted.label, quoted.algorithm, {}, quoted=True, contest=None)
             rows.setdefault(quoted.label, empty).cells[name] = cell
@@ -164,22 +131,25 @@ def _quoted_rows(columns: dict[str, DatasetResults]) -> list[Row]:
 
 
 def _table(parts: Sequence[DatasetResults], baseline: str) -> Table:
-    columns, (evidence, main) = _columns(parts), parts[0]
-    methods = _methods(columns)
+    columns, (selected, main) = _columns(parts), parts[0]
+    methods, groups = _methods(columns), [part.selected.group for part in parts]
     shared = {"protocol": main.protocol} | {
         name: value
-        for name, value in evidence.group.shared.items()
-        if all(part.evidence.group.shared.get(name) == value for part in parts)
+        for name, value in selected.group.shared.items()
+        if all(group.shared.get(name) == value for group in groups)
     }
-    what = "" if evidence.layout.holds_out_one else ", trained on one domain"
-    title = f"All datasets: accuracy (%){what}, by {RULES[evidence.rule]}"
-    rows = [_row(label, method, columns) for label, method in methods.items()]
-    about = "All datasets", main.protocol, evidence.rule, title, describe(shared)
-    table = Table("overall", *about, [*columns, AVERAGE, SEEDS, DRAWS], rows)
-    table.plotted = table.ranked = [*columns, AVERAGE]
-    _compare(table, methods, columns, baseline)
+    what = "" if selected.layout.holds_out_one else ", trained on one domain"
+    title = f"All datasets: accuracy (%){what}, by {selected.rule}"
+    table = Table(
+        "overall", "All datasets", main.protocol, main.selection, title, describe(shared), [], []
+    )
+    has_twins = len({(group.dataset_title, group.domains) for group in groups}) < len(groups)
+    lines = [Line(line.row) if has_twins else line for line in _lines(methods, columns, baseline)]
+    fill_table(table, lines, list(columns), {} if has_twins else {AVERAGE: list(columns)}, baseline)
     table.notes += _differences_in_settings(methods)
-    if any(row.cells[AVERAGE].mean is None for row in rows):
+    if has_twins:
+        table.notes.append("There is no mean, since two columns are versions of one dataset.")
+    elif any(row.cells[AVERAGE].mean is None for row in table.rows):
         table.notes.append("A dash needs finished runs on each of that dataset's targets.")
     table.rows += _quoted_rows(columns)
     return table
@@ -189,9 +159,12 @@ def overall_tables(parts: Sequence[DatasetResults], baseline: str, fewest: int) 
     """A table for each protocol, rule and kind of experiment with `fewest` datasets or more."""
     alike = defaultdict(list)
     for part in parts:
-        group, layout = part.evidence.group, part.evidence.layout
-        head, one_source = group.example.head, len(layout.targets[0].held) == len(group.domains) - 1
-        if (layout.holds_out_one or one_source) and not head.probe:
-            kind = layout.holds_out_one, head.single_source
-            alike[group.benchmark.protocol, part.evidence.rule, kind].append(part)
-    return (_table(own, baseline) for own in alike.values() if len(own) >= fewest)
+        group, layout = part.selected.group, part.selected.layout
+        record, one_source = (
+            group.example.record,
+            len(layout.targets[0].held) == len(group.domains) - 1,
+        )
+        if (layout.holds_out_one or one_source) and not record.probe:
+            kind = layout.holds_out_one, record.single_source
+            alike[group.benchmark.protocol, part.selected.rule, kind].append(part)
+    return (_table(datasets, baseline) for datasets in alike.values() if len(datasets) >= fewest)

@@ -3,21 +3,21 @@
 import csv
 from pathlib import Path
 
-from dgfreq.reporting.grouping import Group
+from dgfreq.reporting.grouping import BenchmarkRuns
 from dgfreq.reporting.tables import Cell, Row, Table
 
 # On these datasets the papers start from ImageNet weights, and elsewhere from none.
 _PRETRAINED = ("PACS", "VLCS", "OfficeHome", "TerraIncognita", "DomainNet")
 
 
-def add_published(table: Table, group: Group) -> None:
+def add_published(table: Table, group: BenchmarkRuns) -> None:
     """Add the rows for the table's protocol, dataset and backbones."""
-    if table.selection != ("last" if group.example.head.single_source else "training_domain"):
+    if table.selection != ("last" if group.example.record.single_source else "training_domain"):
         return
     backbones = {
-        str(own.get("weights") or own.get("backbone")).removesuffix(".tv_in1k")
-        for own in (entry.settings for entry in group.entries if entry.runs)
-        if bool(own.get("weights")) == (table.dataset in _PRETRAINED)
+        str(settings.get("weights") or settings.get("backbone")).removesuffix(".tv_in1k")
+        for settings in (entry.settings for entry in group.entries if entry.runs)
+        if bool(settings.get("weights")) == (table.dataset in _PRETRAINED)
     }
     ablated = sum(e.algorithm == "PhaMa" and not e.superseded for e in group.entries) > 1
     lines = Path(__file__).with_name("published.csv").read_text("utf-8").splitlines()

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from dgfreq.reporting.entries import Entry
-from dgfreq.reporting.grouping import Group, dataset_names, group_runs
-from dgfreq.reporting.reported import reported_picks
-from dgfreq.reporting.runs import Run, collect, distinct_names
-from dgfreq.reporting.selection import source_validation
+from dgfreq.reporting.grouping import BenchmarkRuns, dataset_names, group_runs
+from dgfreq.reporting.selected import reported_picks
+from dgfreq.runs.collect import Run, collect, distinct_names
 from dgfreq.runs.record import Record
 from dgfreq.spec import target_name
 
@@ -21,9 +20,9 @@ _BY_STEP = {"step", "epoch", "step_time", "mem_gb", "seconds", "val_acc", "val_l
 _CONSTANT = set(Record.__struct_fields__) - _BY_STEP
 
 
-def about_run(dataset: str, group: Group, entry: Entry, run: Run) -> dict[str, Any]:
+def about_run(dataset: str, group: BenchmarkRuns, entry: Entry, run: Run) -> dict[str, Any]:
     """The columns that say which run a line of a table is about."""
-    args = run.head.args
+    args = run.record.args
     return {
         "dataset": dataset,
         "algorithm": entry.label,
@@ -35,14 +34,14 @@ def about_run(dataset: str, group: Group, entry: Entry, run: Run) -> dict[str, A
 
 
 def _numbers(run: Run) -> Iterator[dict[str, Any]]:
-    validation = source_validation(run).tolist()
-    target = np.mean(run.results.inside[:, list(run.head.args.test_envs)], axis=1).tolist()
+    validation = run.results.validation.tolist()
+    target = np.mean(run.results.inside[:, list(run.spec.test_envs)], axis=1).tolist()
     records = msgspec.json.Decoder().decode_lines(run.results.lines)
-    for record, own_validation, own_target in zip(records, validation, target, strict=True):
+    for record, on_sources, on_target in zip(records, validation, target, strict=True):
         numbers = {
             k: v for k, v in record.items() if type(v) in (int, float) and k not in _CONSTANT
         }
-        first = {"step": record["step"], "val_acc": own_validation, "target_acc": own_target}
+        first = {"step": record["step"], "val_acc": on_sources, "target_acc": on_target}
         yield first | numbers | first
 
 
@@ -57,15 +56,15 @@ def history(input_dirs: Iterable[str | Path] | str | Path, every_run: bool = Tru
         every_run: False leaves out those that are not selected.
     """
     folders = [input_dirs] if isinstance(input_dirs, str | Path) else input_dirs
-    groups = group_runs(collect(folders, keeps_lines=True), with_unfinished=every_run)[0]
+    groups = group_runs(collect(folders, keeps_lines=True).runs, with_unfinished=every_run)[0]
     rows = []
     for dataset, group in zip(dataset_names(groups), groups, strict=True):
         selected = {(entry, pick.run) for entry, pick in reported_picks(group)}
         for entry in group.entries:
-            for run in (*entry.runs, *(run for run in entry.members if run.state != "done")):
+            for run in (*entry.runs, *(run for run in entry.missing if run.has_records)):
                 if every_run or (entry, run) in selected:
                     about = about_run(dataset, group, entry, run)
-                    about |= {"state": run.state, "selected": (entry, run) in selected}
+                    about |= {"state": run.state.value, "selected": (entry, run) in selected}
                     rows += [about | numbers | about for numbers in _numbers(run)]
     table = pd.DataFrame(rows)
     return table.assign(run=table["run"].map(distinct_names(set(table["run"])))) if rows else table

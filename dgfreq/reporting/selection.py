@@ -3,21 +3,16 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from dgfreq.protocols import protocol_named
+from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.reporting.entries import Entry, Held, Trial
-from dgfreq.reporting.grouping import Group
-from dgfreq.reporting.runs import Run
+from dgfreq.runs.collect import Run
+from dgfreq.runs.folder import State
 
-RULES = {
-    "training_domain": "training-domain validation",
-    "leave_one_out": "leave-one-domain-out validation",
-    "oracle": "test-domain validation (oracle: not a generalization result)",
-    "last": "last checkpoint",
-}
 # From a source domain to the run that holds it out as well.
 Partners = Callable[[int], Run | None]
 
@@ -38,31 +33,32 @@ class Pick(NamedTuple):
         """The mean over these domains."""
         return statistics.fmean(self.run.results.inside[self.at, env] for env in envs)
 
-
-def source_validation(run: Run) -> np.ndarray:
-    """Per evaluation: pooled under `paper`, the mean over domains under `domainbed`; or NaN."""
-    results = run.results
-    if protocol_named(run.head.protocol).pooled_validation:
-        return results.validation
-    sources = [i for i in range(results.outside.shape[1]) if i not in run.head.args.test_envs]
-    if not sources:
-        return np.full(len(results.steps), np.nan)
-    return results.outside.take(sources, axis=1).sum(1) / len(sources)
+    def checkpoint(self) -> str:
+        """The name of the checkpoint that holds this model, if the run has kept it."""
+        if self.step == saved_pick(self.run).step:
+            return "selected"
+        return "last" if self.step == self.run.results.steps[-1] else f"step{self.step}"
 
 
 def _best(run: Run, scores: np.ndarray) -> Pick | None:
     ranked = np.fmax(scores, -1).tolist()  # NaN becomes -1.
-    at = protocol_named(run.head.protocol).best_evaluation(ranked)
+    at = protocol_named(run.spec.protocol).best_evaluation(ranked)
     return Pick(run, at, ranked[at]) if ranked[at] >= 0 else None
 
 
+def saved_pick(run: Run, last: bool = False) -> Pick:
+    """The evaluation behind a run's selected checkpoint, or behind its `last`."""
+    best = None if last or run.record.single_source else _best(run, run.results.validation)
+    return best or Pick(run, -1, 0.0)
+
+
 def _training_domain(run: Run, partners: Partners) -> Pick | None:
-    return _best(run, source_validation(run))
+    return _best(run, run.results.validation)
 
 
 def _leave_one_out(run: Run, partners: Partners) -> Pick | None:
-    steps, held = run.results.steps, run.head.args.test_envs
-    others = [env for env in range(run.results.inside.shape[1]) if env not in held]
+    steps = run.results.steps
+    others = [env for env in range(len(run.resolved.domains)) if env not in run.spec.test_envs]
     scores = np.full((len(steps), len(others)), np.nan)
     for column, other in enumerate(others):
         if not (partner := partners(other)):
@@ -77,57 +73,77 @@ def _leave_one_out(run: Run, partners: Partners) -> Pick | None:
 
 
 def _oracle(run: Run, partners: Partners) -> Pick | None:
-    score = statistics.fmean(run.results.outside[-1, env] for env in run.head.args.test_envs)
+    score = statistics.fmean(run.results.outside[-1, env] for env in run.spec.test_envs)
     return Pick(run, -1, score) if score == score else None
 
 
 def _last(run: Run, partners: Partners) -> Pick | None:
-    score = source_validation(run)[-1]
+    score = run.results.validation[-1]
     # With no validation data there is nothing to search on, so the first draw is reported.
-    return Pick(run, -1, score if score == score else -1 - run.head.args.hparams_seed)
-
-
-_WITHIN_A_RUN = {
-    "training_domain": _training_domain,
-    "leave_one_out": _leave_one_out,
-    "oracle": _oracle,
-    "last": _last,
-}
+    return Pick(run, -1, score if score == score else -1 - run.spec.hparams_seed)
 
 
 def _partner(entry: Entry, trial: Trial, env: int, draw: int, other: int) -> Run | None:
     return entry.index.get((trial, (min(env, other), max(env, other))), {}).get(draw)
 
 
-def choose(entry: Entry, held: Held, rule: str) -> dict[Trial, Pick]:
-    """The choice among the runs that hold out `held`, in each trial that has one."""
-    diverged = [m for m in entry.missing if m.state == "diverged" and m.held == held]
-    chosen = {}
-    for trial in sorted(trial for trial, other in entry.index if other == held):
-        draws, picks = entry.index[trial, held], {}
-        # Among equal scores DomainBed takes the last draw.
-        for draw in sorted(draws, reverse=True):
-            partners = functools.partial(_partner, entry, trial, held[0], draw)
-            if pick := _WITHIN_A_RUN[rule](draws[draw], partners):
-                picks[draw] = pick
-        if picks:
-            best = max(picks.values(), key=lambda pick: pick.score)
-            # A draw that diverged was tried, and lost. Without a score, none was compared.
-            tried = picks.keys() | {m.draw for m in diverged if m.trial_seed == trial[0]}
-            # An average is one run, which says how many draws went into it.
-            count = max(len(tried), best.run.head.draws)
-            chosen[trial] = best._replace(draws=count if best.score >= 0 else 1)
-    return chosen
+@dataclass(frozen=True)
+class SelectionRule:
+    """A way to choose a draw and a checkpoint.
+
+    Attributes:
+        within_run: a run's best evaluation, with the score by which the draws are compared.
+        needs_pairs: it also needs the runs that hold out the target together with each source.
+    """
+
+    name: str
+    title: str
+    within_run: Callable[[Run, Partners], Pick | None]
+    needs_pairs: bool = False
+
+    def __str__(self) -> str:
+        return self.title
+
+    def choose(self, entry: Entry, held: Held) -> dict[Trial, Pick]:
+        """The choice among the runs that hold out `held`, in each trial that has one."""
+        diverged = [run.spec for run in entry.missing if run.state is State.DIVERGED]
+        chosen = {}
+        for trial in sorted(trial for trial, other in entry.index if other == held):
+            draws, picks = entry.index[trial, held], {}
+            # Among equal scores DomainBed takes the last draw.
+            for draw in sorted(draws, reverse=True):
+                partners = functools.partial(_partner, entry, trial, held[0], draw)
+                if pick := self.within_run(draws[draw], partners):
+                    picks[draw] = pick
+            if picks:
+                best = max(picks.values(), key=lambda pick: pick.score)
+                # A draw that diverged was tried, and lost. Without a score, none was compared.
+                lost = (s for s in diverged if (s.trial_seed, s.test_envs) == (trial[0], held))
+                tried = picks.keys() | {spec.hparams_seed for spec in lost}
+                # An average is one run, which says how many draws went into it.
+                count = max(len(tried), best.run.record.draws)
+                chosen[trial] = best._replace(draws=count if best.score >= 0 else 1)
+        return chosen
 
 
-def own_choice(run: Run, last: bool) -> Pick:
-    """The evaluation behind a run's selected checkpoint, or behind its `last`."""
-    best = None if last or run.head.single_source else _best(run, source_validation(run))
-    return best or Pick(run, -1, 0.0)
+RULES = {
+    rule.name: rule
+    for rule in (
+        SelectionRule("training_domain", "training-domain validation", _training_domain),
+        SelectionRule("leave_one_out", "leave-one-domain-out validation", _leave_one_out, True),
+        SelectionRule(
+            "oracle", "test-domain validation (oracle: not a generalization result)", _oracle
+        ),
+        SelectionRule("last", "last checkpoint", _last),
+    )
+}
 
 
-def allowed_rules(group: Group) -> list[str]:
-    """The rules that make sense for a table, the usual one first."""
-    if group.example.head.single_source:
-        return ["last"]
-    return list(protocol_named(group.benchmark.protocol).rules)
+def needs_pairs(protocol: Protocol) -> bool:
+    return any(RULES[name].needs_pairs for name in protocol.rules)
+
+
+def allowed_rules(run: Run) -> list[SelectionRule]:
+    """The rules that make sense for this run's table, the usual one first."""
+    names = ["last"] if run.record.single_source else protocol_named(run.spec.protocol).rules
+    return [RULES[name] for name in names]

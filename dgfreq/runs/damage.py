@@ -9,6 +9,7 @@ import msgspec
 
 from dgfreq.errors import DamagedFile
 from dgfreq.runs.folder import RunFolder
+from dgfreq.spec import RunSpec
 
 # More than one record, unless it has thousands of values.
 _TAIL = 4096
@@ -88,12 +89,12 @@ def resume_damage(folder: RunFolder, thorough: bool = False) -> str:
     return "" if is_whole else "Its resume.pt is damaged."
 
 
-def set_aside(folder: RunFolder) -> Path:
+def set_aside(folder: RunFolder, spec: RunSpec) -> Path:
     """Move a run's files, but for its log, into a hidden folder within it. Hold its lock."""
     places = (folder.path / f".damaged-{number}" for number in itertools.count(1))
     aside = next(place for place in places if not place.exists())
     aside.mkdir()
-    files = [p for p in folder.path.iterdir() if p != folder.log and not p.name.startswith(".")]
+    files = [path for path in folder.written_files(spec) if path != folder.log]
     # `done` goes first and `run.json` last, so a run that is killed in between starts anew too.
     for path in sorted(files, key=lambda path: (path != folder.done, path == folder.info)):
         path.rename(aside / path.name)

@@ -1,12 +1,14 @@
-"""What DomainBed's records leave unsaid: domain names, classes, the length and the network."""
+"""The reader of DomainBed's records, and what they leave unsaid: domains, length and network."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from dgfreq.runs.record import Args
+from dgfreq.runs.record import Args, Record
 
 # Unless `--steps` is given, DomainBed trains on every dataset for 5,001 steps.
 LAST_STEP = 5000
@@ -23,9 +25,54 @@ _DATASETS = {
 }
 
 
+# Forks may give dgfreq's own flags other meanings.
+_FLAGS = set(Args.__struct_fields__) - {"protocol", "precision", "gradient_probe"}
+
+
+class SwadFormat(Exception):
+    """The file comes from SWAD's or MIRO's code, which does not record the averaged model."""
+
+
+class _Line(msgspec.Struct, gc=False):
+    """What we read of a record. A fork may log anything under our other names."""
+
+    args: dict[str, Any]
+    hparams: dict[str, Any] = {}
+    step_time: Any = None
+    mem_gb: Any = None
+
+
+_decode = msgspec.json.Decoder(_Line).decode
+
+
+def read_record(text: bytes) -> Record:
+    """One line of a `results.jsonl`. The flags that a fork has added join the hyperparameters."""
+    line = _decode(text)
+    if "real_test_envs" in line.args:
+        raise SwadFormat
+    flags, added = {}, {}
+    for name, value in line.args.items():
+        if name not in _FLAGS:
+            added[name] = value
+        elif value is not None:
+            flags[name] = value
+    if isinstance(flags.get("hparams"), dict):
+        flags["hparams"] = json.dumps(flags["hparams"])
+    if isinstance(flags.get("test_envs"), int):
+        flags["test_envs"] = [flags["test_envs"]]
+    record = Record(msgspec.convert(flags, Args, strict=False), added | line.hparams)
+    record.step_time = line.step_time if isinstance(line.step_time, int | float) else None
+    record.mem_gb = line.mem_gb if isinstance(line.mem_gb, int | float) else None
+    return record
+
+
 def domain_names(dataset: str, count: int) -> tuple[str, ...]:
     names = _DATASETS.get(dataset, ("", 0))[0].split()
     return tuple(names if len(names) == count else (f"env{i}" for i in range(count)))
+
+
+def domain_count(dataset: str) -> int:
+    return len(_DATASETS.get(dataset, ("", 0))[0].split())
 
 
 def chance(dataset: str) -> float | None:

@@ -1,46 +1,42 @@
 """The files of a run folder, apart from the contents of checkpoints. See docs/formats.md."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from dgfreq.errors import DamagedFile, UserError
+from dgfreq.errors import DamagedFile
 from dgfreq.files import is_locked, read_json, write_bytes
+from dgfreq.runs import migrate
+from dgfreq.runs.record import FORMAT_VERSION, version_of
+from dgfreq.runs.resolved import RunInfo
 from dgfreq.spec import RunSpec
 
-FORMAT_VERSION = 2
+# The files that a run writes, whatever its flags.
+_WRITTEN = (
+    r"done|out\.txt|results\.jsonl|(run|progress|failure|gradient_spectra)\.json"
+    r"|(selected|last|resume)\.pt|predictions_(selected|last)\.npz|\.fallback-\w+"
+)
 
 
-class RunInfo(msgspec.Struct):
-    """`run.json`: the command, and what it resolved to when the run first started.
+class State(StrEnum):
+    """What has become of a run. docs/sweeps.md explains them."""
 
-    Attributes:
-        source: the versions of `code`'s pieces as they were on disk at the latest start.
-        libraries: likewise the versions of dgfreq and the libraries that compute.
-        compiled: whether its steps are, which it keeps unless `--compile` is on or off.
-
-    The others are as in `Record`. Format version 1 has those up to `threads`.
-    """
-
-    format_version: int
-    spec: RunSpec
-    hparams: dict[str, Any]
-    dataset_fingerprint: str
-    data_dir: str | None
-    precision: str
-    threads: int
-    searched: tuple[str, ...] = ()
-    evaluate_every: int | None = None
-    code: dict[str, str] = {}
-    source: dict[str, str] = {}
-    vouched: bool = False
-    resumed_from: tuple[str, ...] = ()
-    libraries: dict[str, str] = {}
-    compiled: bool = False
-    fallback: str = ""
+    DONE = auto()
+    RUNNING = auto()
+    QUEUED = auto()
+    TODO = auto()
+    STOPPED = auto()
+    FAILED = auto()
+    DAMAGED = auto()
+    DIVERGED = auto()
+    UNKNOWN = auto()
+    # Any of those from running to stopped, to a reader that asks neither locks nor SLURM.
+    UNFINISHED = auto()
 
 
 class Progress(msgspec.Struct):
@@ -59,12 +55,22 @@ class Failure(msgspec.Struct):
     attempts: int = 1
 
 
-def check_version(version: int, path: Path | str) -> None:
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this dgfreq reads up to {FORMAT_VERSION}. "
-            "Upgrade dgfreq."
-        )
+def state_folder(root: Path) -> Path:
+    """Where a sweep keeps all but its runs."""
+    return root / ".dgfreq"
+
+
+def read_stored(path: Path, kind: Any, upgrade: Callable[[Any, Path], Any]) -> Any:
+    """One of our JSON files as `kind`, whichever release wrote it. A missing file gives None."""
+    try:
+        content = path.read_bytes()
+        if version_of(content, path) == FORMAT_VERSION:
+            return msgspec.json.decode(content, type=kind)
+        return msgspec.convert(upgrade(msgspec.json.decode(content), path), kind)
+    except FileNotFoundError:
+        return None
+    except (msgspec.DecodeError, KeyError, TypeError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}). Restore it or move it aside.") from None
 
 
 class RunFolder:
@@ -89,11 +95,15 @@ class RunFolder:
         """Whether a process is training here."""
         return is_locked(self.path)
 
+    def written_files(self, spec: RunSpec | None) -> list[Path]:
+        """The files that the run itself wrote. Links and all other files are the user's."""
+        steps = r"|step\d+\.pt" if spec and spec.save_model_every_checkpoint else ""
+        ours = re.compile(rf"{_WRITTEN}{steps}|\.({_WRITTEN}{steps})\.[0-9a-f]{{8}}\.tmp")
+        files = [path for path in self.path.iterdir() if ours.fullmatch(path.name)]
+        return [path for path in files if path.is_file() and not path.is_symlink()]
+
     def read_info(self) -> RunInfo | None:
-        info = read_json(self.info, RunInfo)
-        if info:
-            check_version(info.format_version, self.info)
-        return info
+        return read_stored(self.info, RunInfo, migrate.upgrade_info)
 
     def read_failure(self) -> Failure | None:
         try:

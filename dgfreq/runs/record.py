@@ -1,9 +1,16 @@
 """A line of `results.jsonl`. The trainer and every reader share it. See docs/formats.md."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
+
+from dgfreq.errors import UserError
+
+FORMAT_VERSION = 3
+_VERSION = re.compile(rb'"format_version": ?(\d+)')
 
 # Hyperparameters that came after format version 1, each with the value that changes nothing. At
 # that value they are no part of an experiment, so adding one here renames no run and splits no row.
@@ -21,20 +28,28 @@ NEUTRAL: dict[str, Any] = {
     "shared_start": False,
     "sma": False,
     "sma_start": 100,
+    "accumulate": 1,
+    "select_by": "accuracy",
 }
 
 _WHERE_THEY_APPLY = """
-    val_acc val_loss band_acc band_range corruption_acc mce mce_partial swad_window members draws
+    val_acc val_loss band_acc band_range corruption_acc mce mce_partial swad_window
 """.split()
 
 
-def essential(hparams: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
-    """Resolved hyperparameters, in a form that is equal whenever the experiment is."""
-    kept = {name: v for name, v in hparams.items() if name not in NEUTRAL or v != NEUTRAL[name]}
-    kept.pop("recipe", None)  # It only supplies defaults, which are all there.
-    if "backbone" in kept:
-        kept["backbone"] = weights or kept["backbone"].partition(".")[0]
-    return kept
+def check_version(version: int, path: Path | str) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this dgfreq reads up to {FORMAT_VERSION}. "
+            "Upgrade dgfreq."
+        )
+
+
+def version_of(content: bytes, path: Path | str) -> int:
+    """The format version of some JSON, which must be one that we read. DomainBed's has 0."""
+    version = int(match[1]) if (match := _VERSION.search(content)) else 0
+    check_version(version, path)
+    return version
 
 
 class Args(msgspec.Struct, gc=False):
@@ -68,15 +83,13 @@ class Record(msgspec.Struct, gc=False):
     A line also has `env<i>_in_acc` and `env<i>_out_acc`, and whatever the method logs.
 
     Attributes:
-        searched: the hyperparameters that are left to the random search. In draw 0, which takes
-            the defaults, it is all that can be searched and have their default.
+        run_id, row_id, searched, evaluate_every, code, derived_from: as in `ResolvedRun`.
         by_target, choice: as in `RunSpec`.
-        evaluate_every: the steps between evaluations. None means after each epoch.
         step_mode: how the steps are taken, such as "compiled".
         fallback: why a faster way was given up for plain steps.
         start: a checksum of the weights that it started from.
         members, draws: for an average, the runs in it, and how many were considered.
-        code: a version for each piece of code that decides the result, such as the method.
+        reads: a hash of each file and environment variable that the user's code read in the run.
         vouched: it was trained after an edit which, by `--same_code`, changes nothing.
         code_version: dgfreq's release, and a hash of its source.
         resumed_from: the other code under which earlier steps of the run were made.
@@ -95,6 +108,8 @@ class Record(msgspec.Struct, gc=False):
     val_loss: float | None = None
 
     format_version: int = 0
+    run_id: str = ""
+    row_id: str = ""
     protocol: str = "domainbed"
     searched: tuple[str, ...] = ()
     by_target: tuple[str, ...] = ()
@@ -108,9 +123,11 @@ class Record(msgspec.Struct, gc=False):
     step_mode: str = "plain"
     fallback: str = ""
     start: str = ""
+    derived_from: tuple[str, ...] = ()
     members: tuple[str, ...] = ()
     draws: int = 1
     code: dict[str, str] = {}
+    reads: dict[str, str] = {}
     vouched: bool = False
     code_version: str = ""
     resumed_from: tuple[str, ...] = ()
@@ -136,20 +153,13 @@ class Record(msgspec.Struct, gc=False):
 
     def line(self, scores: Mapping[str, Any], logged: Mapping[str, float]) -> dict[str, Any]:
         """What is written: these fields, an evaluation's scores, and what the method logged."""
-        own = {name: value for name, value in scores.items() if name in self.__struct_fields__}
-        fields = msgspec.to_builtins(msgspec.structs.replace(self, **own))
-        applies = {*own, "members", "draws"} if self.members else own
-        line = {
-            k: v for k, v in fields.items() if k in applies or k not in _WHERE_THEY_APPLY
-        } | dict(scores)
+        known = {name: value for name, value in scores.items() if name in self.__struct_fields__}
+        fields = msgspec.to_builtins(msgspec.structs.replace(self, **known))
+        left_out = set(_WHERE_THEY_APPLY) - known.keys()
+        if not self.derived_from:
+            left_out |= {"derived_from", "members", "draws"}
+        line = {k: v for k, v in fields.items() if k not in left_out} | dict(scores)
         # A method's name for a value never hides one of ours.
         return line | {
             f"logged_{k}" if k in fields or k in line else k: v for k, v in logged.items()
         }
-
-    def settings(self) -> dict[str, Any]:
-        """What a run of dgfreq's resolved to, apart from seeds, data, code and precision."""
-        # A run by epochs has a number of steps that depends on its target domain.
-        steps = None if self.hparams.get("epochs") and not self.args.steps else self.steps
-        lengths = {"steps": steps, "checkpoint_freq": self.evaluate_every}
-        return essential(self.hparams, self.weights) | lengths

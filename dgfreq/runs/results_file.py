@@ -1,59 +1,47 @@
 """Reading one `results.jsonl`."""
 
 import functools
-import json
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from dgfreq.runs.folder import check_version
-from dgfreq.runs.migrate import upgrade_record
-from dgfreq.runs.record import Args, Record
+from dgfreq.runs import domainbed, migrate
+from dgfreq.runs.record import FORMAT_VERSION, Args, Record, version_of
+from dgfreq.runs.resolved import ResolvedRun
+from dgfreq.spec import RunSpec, overrides_in
 
 _NOT_FINITE = re.compile(rb"(?:(?<=[:,] )|(?<=[\[:,]))(?:NaN|-?Infinity)(?=[,}\]])")
 _ENV_KEY = re.compile(rb'"env(\d+)_(?:in|out)_acc"')
-_VERSION = re.compile(rb'"format_version": ?(\d+)')
 _NAN = float("nan")
-# Forks may give dgfreq's own flags other meanings.
-_DOMAINBEDS_FLAGS = set(Args.__struct_fields__) - {"protocol", "precision", "gradient_probe"}
-
-
-class SwadFormat(Exception):
-    """The file comes from SWAD's or MIRO's code, which does not record the averaged model."""
 
 
 class Results(NamedTuple):
     """A run's last record, and arrays with a row per evaluation. What a record lacks is NaN.
 
     Attributes:
+        validation: the score by which checkpoints are selected.
         inside, outside: the accuracies on each domain's "in" and "out" split.
         diverged: whether a loss was not finite.
-        fork_settings: of DomainBed's runs, the hyperparameters and the flags that a fork added.
         lines: the records as they are in the file.
     """
 
-    head: Record
+    record: Record
     steps: np.ndarray
     validation: np.ndarray
     inside: np.ndarray
     outside: np.ndarray
-    diverged: bool
-    fork_settings: dict[str, Any]
-    lines: bytes
+    diverged: bool = False
+    lines: bytes = b""
 
 
-class _DomainBedLine(msgspec.Struct, gc=False):
-    """What we read of a record of DomainBed's. A fork may log anything under our other names."""
-
-    args: dict[str, Any]
-    hparams: dict[str, Any] = {}
-    step_time: Any = None
-    mem_gb: Any = None
+# Of a run that has not been evaluated yet.
+NO_RESULTS = Results(Record(Args("", "", ())), *np.empty((2, 0)), *np.empty((2, 0, 0)))
+Parsed = tuple[ResolvedRun, Results]
 
 
 class _Attempt(msgspec.Struct):
@@ -66,7 +54,6 @@ class _Attempt(msgspec.Struct):
 
 
 _decode_ours = msgspec.json.Decoder(Record).decode
-_decode_theirs = msgspec.json.Decoder(_DomainBedLine).decode
 
 
 @functools.cache
@@ -80,50 +67,80 @@ def _reader(envs: int, ours: bool) -> tuple[Any, Callable[[Any], tuple[float, ..
     return msgspec.json.Decoder(row), operator.attrgetter("step", *names)
 
 
-def _their_head(line: bytes) -> tuple[Record, dict[str, Any]]:
-    theirs = _decode_theirs(line)
-    if "real_test_envs" in theirs.args:
-        raise SwadFormat
-    flags, added = {}, {}
-    for name, value in theirs.args.items():
-        if name not in _DOMAINBEDS_FLAGS:
-            added[name] = value
-        elif value is not None:
-            flags[name] = value
-    if isinstance(flags.get("hparams"), dict):
-        flags["hparams"] = json.dumps(flags["hparams"])
-    if isinstance(flags.get("test_envs"), int):
-        flags["test_envs"] = [flags["test_envs"]]
-    head = Record(msgspec.convert(flags, Args, strict=False), theirs.hparams)
-    head.step_time = theirs.step_time if isinstance(theirs.step_time, int | float) else None
-    head.mem_gb = theirs.mem_gb if isinstance(theirs.mem_gb, int | float) else None
-    return head, added | theirs.hparams
-
-
 def _last_line(content: bytes) -> int:
     """The position at which it starts."""
     start = content.rfind(b"\n") + 1
     return max(start, content.rfind(b"\r", start) + 1)
 
 
-def _results(content: bytes, path: str) -> Results:
+def resolved_by(record: Record) -> ResolvedRun:
+    """The run that a record describes."""
+    args, share = record.args, 100 * record.args.holdout_fraction
+    split = record.split or f"seeded {100 - share:g}/{share:g}"
+    if args.uda_holdout_fraction:
+        split += f" with {args.uda_holdout_fraction:g} of the target unlabelled"
+    spec = RunSpec(
+        dataset=args.dataset,
+        algorithm=args.algorithm,
+        test_envs=tuple(sorted(args.test_envs)),
+        protocol=record.protocol,
+        hparams=overrides_in(args.hparams),
+        hparams_seed=args.hparams_seed,
+        trial_seed=args.trial_seed,
+        seed=args.seed,
+        steps=args.steps,
+        checkpoint_freq=args.checkpoint_freq,
+        holdout_fraction=args.holdout_fraction,
+        by_target=record.by_target,
+        choice=record.choice,
+    )
+    return ResolvedRun(
+        spec=spec,
+        hparams=record.hparams | {"backbone": record.backbone}
+        if record.backbone
+        else record.hparams,
+        searched=record.searched,
+        steps=record.steps,
+        evaluate_every=record.evaluate_every,
+        weights=record.weights,
+        precision=record.precision,
+        dataset_fingerprint=record.dataset_fingerprint,
+        split=split,
+        domains=record.domains,
+        code=record.code,
+        derived_from=record.derived_from,
+        trainer="dgfreq" if record.format_version else "DomainBed",
+    )
+
+
+def _mean_of_sources(outside: np.ndarray, targets: Collection[int]) -> np.ndarray:
+    """A fork may train on some of the other domains alone, and log only those."""
+    last = outside[-1].tolist()
+    sources = [env for env, score in enumerate(last) if env not in targets and score == score]
+    if not sources:
+        return np.full(len(outside), np.nan)
+    return outside.take(sources, axis=1).sum(1) / len(sources)
+
+
+def _parse_one(content: bytes, path: str) -> Parsed:
     line = content[_last_line(content) :]
-    version = int(match[1]) if (match := _VERSION.search(line)) else 0
-    check_version(version, path)
-    head, fork_settings = (_decode_ours(line), {}) if version else _their_head(line)
-    envs = 1 + max(map(int, _ENV_KEY.findall(line)), default=-1)
-    if not 0 <= min(head.args.test_envs, default=-1) <= max(head.args.test_envs) < envs:
+    version = version_of(line, path)
+    record = _decode_ours(line) if version else domainbed.read_record(line)
+    targets, envs = record.args.test_envs, 1 + max(map(int, _ENV_KEY.findall(line)), default=-1)
+    if not 0 <= min(targets, default=-1) <= max(targets) < envs:
         raise msgspec.ValidationError("it has no accuracy for its test domain")
     decoder, numbers = _reader(envs, bool(version))
     rows = decoder.decode_lines(content)
     table = np.array(list(map(numbers, rows)), float)
-    if version == 1:
-        upgrade_record(head, table[:, 0].tolist())
-    inside, outside = table[:, 2 : 2 + envs], table[:, 2 + envs :]
+    steps, inside, outside = table[:, 0], table[:, 2 : 2 + envs], table[:, 2 + envs :]
+    validation = table[:, 1] if record.val_acc is not None else _mean_of_sources(outside, targets)
     diverged = None in [row.loss for row in rows]
-    return Results(
-        head, table[:, 0], table[:, 1], inside, outside, diverged, fork_settings, content
-    )
+    if 0 < version < FORMAT_VERSION:
+        migrate.upgrade_record(record, steps.tolist())
+    resolved = resolved_by(record)
+    if version and not migrate.is_resolved_by(record, len(rows)):
+        resolved = resolved.replace(provisional=True)
+    return resolved, Results(record, steps, validation, inside, outside, diverged, content)
 
 
 def _one_attempt_per_experiment(content: bytes) -> list[bytes]:
@@ -148,17 +165,17 @@ def _one_attempt_per_experiment(content: bytes) -> list[bytes]:
     return [b"\n".join(attempt.lines) for attempt in kept]
 
 
-def _parse_json(content: bytes, path: str) -> list[Results]:
+def _parse_json(content: bytes, path: str) -> list[Parsed]:
     if not content:
         return []
-    results = _results(content, path)
+    resolved, results = _parse_one(content, path)
     steps = results.steps.tolist()
     if all(map(operator.lt, steps, steps[1:])):
-        return [results]
-    return [_results(attempt, path) for attempt in _one_attempt_per_experiment(content)]
+        return [(resolved, results)]
+    return [_parse_one(attempt, path) for attempt in _one_attempt_per_experiment(content)]
 
 
-def parse(content: bytes, path: str) -> tuple[list[Results], bool]:
+def parse(content: bytes, path: str) -> tuple[list[Parsed], bool]:
     """The runs in a file, the latest last, and whether a half-written last line was skipped.
 
     Raises `msgspec.DecodeError` if the file is damaged.

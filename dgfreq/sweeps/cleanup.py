@@ -1,7 +1,6 @@
-"""`sweep cancel` and `sweep delete_incomplete`. `names` narrows them to some of the runs."""
+"""Stopping, withdrawing and clearing unfinished runs. `names` narrows that to some of them."""
 
 import contextlib
-import shutil
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -9,13 +8,16 @@ from pathlib import Path
 
 from dgfreq.errors import UserError, counted
 from dgfreq.files import is_locked, lock_on
-from dgfreq.runs.folder import RunFolder
-from dgfreq.sweeps.manifest import launched_manifest
-from dgfreq.sweeps.repair import survey_runs
+from dgfreq.runs.damage import set_aside
+from dgfreq.runs.folder import RunFolder, State, state_folder
+from dgfreq.runs.manifest import Manifest, changing_manifest, launched_manifest
+from dgfreq.spec import RunSpec
+from dgfreq.sweeps.status import survey_runs
 from dgfreq.tasks import queue
 from dgfreq.tasks.dispatch import require_known
 from dgfreq.tasks.flags import require_consent
-from dgfreq.tasks.work import Submission, read_submissions, state_folder
+from dgfreq.tasks.state import Survey, survey
+from dgfreq.tasks.work import Submission, read_submissions
 
 _PATIENCE = 90
 
@@ -56,25 +58,78 @@ def cancel(root: Path, names: Collection[str] | None = None) -> str:
     return f"Cancelled {stopped}. Launch again to resume."
 
 
+def withdraw(root: Path) -> str:
+    """Drop the idle, unfinished runs from the plan. Diverged ones are results, and stay."""
+    launched_manifest(root)
+    with changing_manifest(root) as manifest:
+        state = survey(root, manifest.planned(derived_too=True))
+        require_known(state)
+        idle = state.having(State.TODO, State.STOPPED, State.FAILED)
+        manifest.withdrawn.update(idle)
+    text = (
+        f"Withdrew {counted(len(idle), 'unfinished run')}. No file was deleted, and a launch that "
+        "asks for them again resumes them."
+    )
+    if live := state.having(State.RUNNING, State.QUEUED):
+        text += f" {counted(len(live), 'run')} still queued or running: cancel the sweep first."
+    return text
+
+
+def set_damaged_aside(state: Survey, manifest: Manifest) -> None:
+    """Clear the folders of damaged runs, so that they train anew. Nothing is deleted."""
+    with lock_on(state_folder(state.root)):
+        # Another launch may have been faster.
+        now = survey_runs(state.root, state.having(State.DAMAGED), thorough=True)
+        for name in now.having(State.DAMAGED):
+            folder = RunFolder(state.root / name)
+            with contextlib.suppress(TimeoutError), lock_on(folder.path, timeout=3):
+                aside = set_aside(folder, manifest.runs[name].spec)
+                print(f"{now.failures[name].cause} Its files are now in {aside}.")
+
+
+def is_inside(root: Path, name: str) -> bool:
+    """A link may lead into another sweep, and a name from a damaged file anywhere."""
+    return (root / name).is_dir() and (root / name).resolve() == root / Path(name).name
+
+
+def _clear(folder: RunFolder, spec: RunSpec) -> None:
+    """Delete what the run wrote, and then each folder that this leaves empty."""
+    curves = [
+        path for path in folder.path.glob("tensorboard/*/events.out.*") if path.resolve() == path
+    ]
+    for path in (*folder.written_files(spec), *curves, folder.path / ".lock"):
+        path.unlink(missing_ok=True)
+    for path in {curve.parent for curve in curves}:
+        with contextlib.suppress(OSError):
+            path.rmdir()
+            path.parent.rmdir()
+
+
 def delete_incomplete(root: Path, ask: bool, names: Collection[str] | None = None) -> str:
-    """Delete the folders of stopped, failed and damaged runs, so that they start afresh."""
+    """Delete the files of stopped, failed and damaged runs, so that they start afresh."""
     planned = launched_manifest(root).planned()
 
     def incomplete(among: Collection[str]) -> dict[str, str]:
         state = survey_runs(root, among)
         require_known(state)
-        ended = state.having("stopped", "failed", "damaged")
+        ended = state.having(State.STOPPED, State.FAILED, State.DAMAGED)
         return {name: state.states[name] for name in ended if (root / name).exists()}
 
     found, deleted = incomplete(planned if names is None else names), 0
+    for name in [name for name in found if not is_inside(root, name)]:
+        print(f"{root / name} is a link to another folder, so it is left alone.")
+        del found[name]
     if found:
         kinds = ", ".join(f"{count} {now}" for now, count in Counter(found.values()).items())
         question = f"Delete {counted(len(found), 'run')} ({kinds}), checkpoints and logs included?"
         require_consent(question, skip=not ask)
         with lock_on(state_folder(root)):
             for name, now in incomplete(found).items():
-                with contextlib.suppress(TimeoutError), lock_on(root / name, timeout=1):
-                    if now == "damaged" or not RunFolder(root / name).done.exists():
-                        shutil.rmtree(root / name)
+                folder = RunFolder(root / name)
+                with contextlib.suppress(TimeoutError), lock_on(folder.path, timeout=1):
+                    if now == State.DAMAGED or not folder.done.exists():
+                        _clear(folder, planned[name].spec)
                         deleted += 1
+                with contextlib.suppress(OSError):  # The user's own files stay.
+                    folder.path.rmdir()
     return f"Deleted {counted(deleted, 'incomplete run')}."

@@ -34,13 +34,13 @@ class Sweep(msgspec.Struct, frozen=True):
     def overridden(self, stored: dict[str, Any], flags: dict[str, Any]) -> "Sweep":
         """A copy in which each key of `--hparams` replaces that key wherever the file sets it."""
 
-        def without(table: dict[str, Any], own: Any = ()) -> dict[str, Any]:
+        def without(table: dict[str, Any], replaced: Any = ()) -> dict[str, Any]:
             return {
-                key: without(value, [*own, *flags.get(key, ())])
+                key: without(value, [*replaced, *flags.get(key, ())])
                 if isinstance(value, dict)
                 else value
                 for key, value in table.items()
-                if isinstance(value, dict) or (key not in flags and key not in own)
+                if isinstance(value, dict) or (key not in flags and key not in replaced)
             }
 
         hparams = without(stored)

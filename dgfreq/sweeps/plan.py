@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.registry import ALGORITHMS, DATASETS
+from dgfreq.reporting.selection import needs_pairs
 from dgfreq.spec import RunSpec, Site, canonical, target_name
 from dgfreq.sweeps.config import Sweep
 
@@ -21,12 +22,13 @@ _SHARED = [name for name in Sweep.__struct_fields__ if name in RunSpec.__struct_
 
 
 def _without_foreign(
-    table: dict[str, Any], own: Sequence[str], everyone: Sequence[str]
+    table: dict[str, Any], kept: Sequence[str], everyone: Sequence[str]
 ) -> dict[str, Any]:
-    if not table or set(everyone) <= set(own):
+    if not table or set(everyone) <= set(kept):
         return table
     ours, all_keys = (
-        {key for name in names for key in ALGORITHMS.get(name).HPARAMS} for names in (own, everyone)
+        {key for name in names for key in ALGORITHMS.get(name).HPARAMS}
+        for names in (kept, everyone)
     )
     return {key: value for key, value in table.items() if key in ours or key not in all_keys}
 
@@ -36,7 +38,9 @@ def _on_dataset(table: Mapping[str, Any], dataset: str) -> dict[str, Any]:
     return plain | table.get(dataset, {})
 
 
-def _own(table: Mapping[str, Any], algorithm: str, dataset: str, sweep: Sweep) -> dict[str, Any]:
+def _entries_for(
+    table: Mapping[str, Any], algorithm: str, dataset: str, sweep: Sweep
+) -> dict[str, Any]:
     """A table's entries for one algorithm on one dataset. Subtables named after them win.
 
     An entry that only other algorithms of the sweep declare is left to them.
@@ -68,7 +72,7 @@ def narrowed(sweep: Sweep, algorithms: Sequence[str]) -> Sweep:
         kept = _without_foreign(kept, algorithms, [n for n in sweep.algorithms if n not in absent])
         if not absent:
             return kept
-        # Without their plugin, whatever nothing else knows is taken to be theirs.
+        # Their plugin is not loaded, so treat unknown keys as theirs.
         known = {key for name in algorithms for key in ALGORITHMS.get(name).HPARAMS}
         known |= {key for name in sweep.datasets for key in DATASETS.get(name).space()}
         known |= {"recipe", "resnet18", "resnet50_augmix"}
@@ -119,7 +123,7 @@ def _variants_on(dataset: str, algorithm: str, sweep: Sweep) -> list[tuple[str, 
 
 def _check_row_names(sweep: Sweep) -> None:
     for dataset in sweep.datasets:
-        variants = (own for name in sweep.algorithms for own in _variants_on(dataset, name, sweep))
+        variants = (one for name in sweep.algorithms for one in _variants_on(dataset, name, sweep))
         for name, count in Counter(name for name, _ in variants if name).items():
             if count > 1:
                 raise UserError(f"{count} variants are named {name!r}. Give each its own name.")
@@ -127,7 +131,9 @@ def _check_row_names(sweep: Sweep) -> None:
 
 def rows_of(algorithm: str, dataset: str, sweep: Sweep) -> Iterator[PlannedRow]:
     """Every variant of the algorithm on every point of its grid."""
-    fixed, grid = (_own(table, algorithm, dataset, sweep) for table in (sweep.hparams, sweep.grid))
+    fixed, grid = (
+        _entries_for(table, algorithm, dataset, sweep) for table in (sweep.hparams, sweep.grid)
+    )
     for name, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"The grid's {name} must be a list of values, not {values!r}.")
@@ -135,8 +141,8 @@ def rows_of(algorithm: str, dataset: str, sweep: Sweep) -> Iterator[PlannedRow]:
     for name, variant in _variants_on(dataset, algorithm, sweep):
         for point in itertools.product(*grid.values()):
             settings = canonical(fixed | dict(zip(grid, point, strict=True)) | variant)
-            by_target = {key: own for key, own in settings.items() if isinstance(own, dict)}
-            shared = {key: own for key, own in settings.items() if key not in by_target}
+            by_target = {key: value for key, value in settings.items() if isinstance(value, dict)}
+            shared = {key: value for key, value in settings.items() if key not in by_target}
             yield PlannedRow(name, shared, by_target)
 
 
@@ -155,7 +161,7 @@ def _held_out(dataset: Any, sweep: Sweep, protocol: Protocol) -> list[tuple[int,
             raise UserError("With --single_source, --test_envs must leave a domain to train on.")
         return [tuple(env for env in range(count) if env != source) for source in sources]
     held: list[tuple[int, ...]] = [(env,) for env in targets]
-    if "leave_one_out" in protocol.rules and not sweep.single_test_envs and count > 2:
+    if needs_pairs(protocol) and not sweep.single_test_envs and count > 2:
         held += [
             pair for pair in itertools.combinations(range(count), 2) if set(pair) & set(targets)
         ]
@@ -167,17 +173,17 @@ def _targets(
 ) -> dict[tuple[int, ...], str]:
     """The row's held-out sets and their names. With values by target, only those that have some."""
     names = dataset.domain_names()
-    held = {own: target_name(names, own) for own in _held_out(dataset, sweep, protocol)}
+    held = {envs: target_name(names, envs) for envs in _held_out(dataset, sweep, protocol)}
     if not row.by_target:
         return held
     for target in row.by_target.keys() - {*held.values(), *names}:
         if not set(target.split("+")) <= set(names):
             raise UserError(f"{dataset.name} has no target {target!r}. {suggest(target, names)}")
-    return {own: name for own, name in held.items() if name in row.by_target}
+    return {envs: name for envs, name in held.items() if name in row.by_target}
 
 
-def plan(sweep: Sweep, site_of: Callable[[str], Site]) -> list[RunSpec]:
-    """The runs that a sweep asks for. The first trial comes first, so that a table fills early."""
+def plan(sweep: Sweep, site: Site) -> list[RunSpec]:
+    """The runs that a sweep asks for."""
     varied: dict[str, Any] = {name: {} for name in sweep.variants}
     for table in (sweep.hparams, sweep.grid, varied):
         _check_subtables(table, sweep)
@@ -186,7 +192,7 @@ def plan(sweep: Sweep, site_of: Callable[[str], Site]) -> list[RunSpec]:
     cells: list[tuple[dict[str, Any], range]] = []
     for name, algorithm in itertools.product(sweep.datasets, sweep.algorithms):
         for row in rows_of(algorithm, name, sweep):
-            dataset = DATASETS.get(name)(site_of(name).data_dir, row.hparams)
+            dataset = DATASETS.get(name)(site.data_dir, row.hparams)
             protocol = protocol_named(sweep.protocol or dataset.PROTOCOL)
             draws = range(sweep.n_hparams_from, sweep.n_hparams or protocol.n_hparams)
             if not draws:
@@ -199,20 +205,27 @@ def plan(sweep: Sweep, site_of: Callable[[str], Site]) -> list[RunSpec]:
                     f"Under {protocol.name}, {name} has no validation split, so nothing could "
                     f"choose among {len(draws)} draws. Give --holdout_fraction, or --n_hparams 1."
                 )
-            own = shared | {"dataset": name, "algorithm": algorithm, "protocol": protocol.name}
+            fields = shared | {"dataset": name, "algorithm": algorithm, "protocol": protocol.name}
             for test_envs, target in _targets(row, dataset, sweep, protocol).items():
-                cells.append((own | row.on_target(target) | {"test_envs": test_envs}, draws))
+                cells.append((fields | row.on_target(target) | {"test_envs": test_envs}, draws))
     if not cells:
         raise UserError("The sweep's variants have no values for these datasets and targets.")
     _limit(sweep.n_trials * sum(len(draws) for _, draws in cells))
     RunSpec(**cells[0][0]).check()
 
+    specs = [RunSpec(**cell, hparams_seed=draw) for cell, draws in cells for draw in draws]
+    return in_trials(specs, sweep.n_trials)
+
+
+def in_trials(specs: Sequence[RunSpec], n_trials: int) -> list[RunSpec]:
+    """These runs in each trial. The first trial comes first, so that a table fills early."""
+    _limit(n_trials * len(specs))
     runs = []
-    for trial, (cell, draws) in itertools.product(range(sweep.n_trials), cells):
-        identity = cell["dataset"], cell["algorithm"], list(cell["test_envs"])
-        for draw in draws:
-            seed = seed_hash(*identity, draw, trial)
-            runs.append(RunSpec(**cell, hparams_seed=draw, trial_seed=trial, seed=seed))
+    for trial, spec in itertools.product(range(n_trials), specs):
+        seed = seed_hash(
+            spec.dataset, spec.algorithm, list(spec.test_envs), spec.hparams_seed, trial
+        )
+        runs.append(msgspec.structs.replace(spec, trial_seed=trial, seed=seed))
     return runs
 
 

@@ -4,146 +4,174 @@ It happens in a child process, which leaves the launcher safe to fork. Nothing i
 sweep's folder. The caches of data and weights are filled.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError
 from dgfreq.files import digest
 from dgfreq.networks import OWN_BACKBONES
-from dgfreq.registry import plugin_module
-from dgfreq.runs.folder import RunFolder, RunInfo
-from dgfreq.runs.migrate import UNRECORDED
-from dgfreq.sources import user_code
-from dgfreq.spec import RunSpec
-from dgfreq.sweeps.checked import Checked, OldRun
-from dgfreq.sweeps.config import Sweep
-from dgfreq.sweeps.manifest import other_data
-from dgfreq.sweeps.plan import describe
-from dgfreq.sweeps.request import Order
-from dgfreq.sweeps.resolver import Resolved, Resolver
+from dgfreq.registry import PLUGINS
+from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.manifest import Manifest
+from dgfreq.runs.resolved import ResolvedRun
+from dgfreq.sources import UNRECORDED, UserCode
+from dgfreq.spec import RunSpec, Site
+from dgfreq.sweeps import edits
+from dgfreq.sweeps.update import Checked, other_data
 from dgfreq.training import hardware
-from dgfreq.training.code import code_behind, current_libraries
+from dgfreq.training.code import current_libraries
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.schedule import Schedule
 from dgfreq.training.settings import Settings
-from dgfreq.training.splits import describe_splits, stored_splits
+from dgfreq.training.splits import Splits, describe_splits, make_splits, stored_splits
 
 
-def _user_files(plugins: Sequence[str], settings: Sequence[Settings]) -> dict[str, bytes]:
-    """The source of the plugins and of the user's modules that they import, by relative path."""
-    definitions: set[Any] = {
-        definition
-        for own in settings
-        for definition in (own.algorithm, type(own.dataset), own.architecture.definition)
-    }
-    codes = [code_behind(definition) for definition in definitions if definition]
-    codes += [user_code(plugin_module(plugin), everything=True) for plugin in plugins]
-    return {name: path.read_bytes() for code in codes for name, path in code.files.items()}
+class _Run(NamedTuple):
+    settings: Settings
+    data: Data
+    splits: Splits
+
+    def images_per_step(self) -> int:
+        batches = 1 if self.settings.protocol.by_epochs else len(self.splits.sources)
+        return batches * self.settings.hparams["batch_size"]
+
+    def shape(self) -> str:
+        """Equal for two runs if they can share compiled code."""
+        spec, hparams = self.settings.spec, self.settings.hparams
+        sizes = hparams["backbone"], hparams["image_size"], self.images_per_step()
+        return digest(spec.algorithm, spec.dataset, sizes)
 
 
-def _rehearse(runs: Sequence[Resolved]) -> int:
-    """Raise what a run would raise before its first step. Returns the largest need of memory."""
-    largest: dict[tuple[str, int], Resolved] = {}
-    for run in sorted(runs, key=lambda run: run.shared.settings.hparams["batch_size"]):
-        row = digest(run.spec.dataset, run.spec.algorithm, run.spec.hparams, run.spec.steps)
-        largest[row, id(run.splits)] = run
+class Preflight:
+    """Resolves many runs, and does only once what they share. `checked` holds the findings."""
+
+    def __init__(self, root: Path, manifest: Manifest, site: Site, same_code: bool) -> None:
+        self.root, self.manifest, self.site, self.same_code = root, manifest, site, same_code
+        self.checked = Checked()
+        self.shared: dict[bytes, tuple[Settings, str]] = {}
+        self.loaded: dict[str, tuple[Dataset, Data, dict[Any, Splits]]] = {}
+
+    def _shared(self, spec: RunSpec) -> tuple[Settings, str]:
+        """What runs share if they differ only in target and `seed`, and a key for their data."""
+        key = msgspec.json.encode(msgspec.structs.replace(spec, test_envs=(), seed=0))
+        if key not in self.shared:
+            settings = Settings.of(spec, self.site)
+            code = dict(settings.run.code)
+            for piece, source in settings.user_code.items():
+                code[piece] = self._version(piece, code[piece], source)
+            settings = settings.with_run(settings.run.replace(code=code))
+            self.shared[key] = settings, digest(spec.dataset, settings.dataset.hparams)
+        return self.shared[key]
+
+    def _version(self, piece: str, source: str, code: UserCode) -> str:
+        checked = self.checked
+        if piece not in checked.code:
+            state = edits.state_of(self.root, self.manifest, piece, source, code, self.same_code)
+            checked.code[piece], checked.files[state.folder] = state, code.files(state.reads)
+        return checked.code[piece].version
+
+    def _resolve(self, spec: RunSpec) -> _Run:
+        settings, data_key = self._shared(spec)
+        if data_key not in self.loaded:
+            self.loaded[data_key] = settings.dataset, settings.dataset.load(), {}
+        dataset, data, known = self.loaded[data_key]
+        # Every trial's splits have the same sizes, kind and fingerprint.
+        if (key := (spec.protocol, spec.holdout_fraction, spec.test_envs)) not in known:
+            dataset.check_test_envs(spec.test_envs)
+            known[key] = splits = make_splits(spec, dataset, data)
+            fingerprints = self.checked.fingerprints.setdefault(spec.dataset, {})
+            fingerprints[digest(data_key, splits.kind)] = splits.fingerprint
+        run = settings.run.replace(spec=spec)
+        settings = Settings(run, settings.algorithm, dataset, settings.user_code, settings.notes)
+        return _Run(settings.with_data(data, known[key]), data, known[key])
+
+    def resolve(self, asked: Sequence[RunSpec]) -> list[_Run]:
+        """Resolve these runs, and the sweep's provisional ones that may be among them."""
+        # Names and hyperparameters first: they take no time, and decoding may. A method that does
+        # not train has nothing to search.
+        asked = [s for s in asked if self._shared(s)[0].algorithm.TRAINS or not s.hparams_seed]
+        runs = list(map(self._resolve, asked))
+        self.checked.runs = [run.settings.run for run in runs]
+        kinds = {(spec.dataset, spec.algorithm, spec.protocol) for spec in asked}
+        for name, old in self.manifest.runs.items():
+            kind = old.spec.dataset, old.spec.algorithm, old.spec.protocol
+            if old.provisional and not old.derived_from and kind in kinds:
+                self._resolve_provisional(name, old)
+        return runs
+
+    def _resolve_provisional(self, name: str, old: ResolvedRun) -> None:
+        try:
+            settings, data, _ = self._resolve(old.spec)
+        except UserError:  # Its settings are no longer valid, so no launch can ask for it.
+            return
+        today, run = settings.run, settings.run.replace(precision=old.precision)
+        if info := RunFolder(self.root / name).read_info():
+            splits = stored_splits(old.spec, settings.dataset, data, info.dataset_fingerprint)
+            if splits.fingerprint != info.dataset_fingerprint and not self.manifest.fingerprints:
+                raise other_data(self.root, old.spec.dataset)
+            run = settings.with_data(data, splits).completed(info).resolved()
+            # Nothing tells whether unrecorded code has changed, and tables keep such runs apart.
+            code = {k: today.code[k] if v == UNRECORDED else v for k, v in run.code.items()}
+            run = run.replace(spec=old.spec, code=code)
+            if UNRECORDED in info.code.values():
+                self.checked.notes.append(
+                    f"dgfreq 0.1.0 did not record the code of {old.spec.algorithm}, so those runs "
+                    "stay in a row of their own. If that code has changed, choose another "
+                    "--output_dir."
+                )
+        elif old.code:
+            run = run.replace(
+                code=old.code | {k: today.code[k] for k in settings.class_names_piece}
+            )
+        self.checked.resolved[name] = run
+        # Other code supersedes a run in the usual way, so that undoing an edit brings it back.
+        if run.code == today.code and run.run_id != today.replace(precision=run.precision).run_id:
+            self.checked.corrected.add(name)
+
+    def check(self, asked: Sequence[RunSpec], local: bool) -> Checked:
+        """Raise what a run would raise before its first step."""
+        checked = self.checked
+        if local:
+            device = hardware.choose_device(self.site.device)
+            checked.native_precision = hardware.choose_precision("auto", device)
+        runs = self.resolve(asked)
+        checked.shapes = [run.shape() for run in runs]
+        checked.notes += [note for shared, _ in self.shared.values() for note in shared.notes]
+        for dataset, data, splits in self.loaded.values():
+            checked.data.append(describe_splits(dataset, data, list(splits.values())))
+            checked.notes += dataset.notes
+        if any(run.hparams["backbone"] not in OWN_BACKBONES for run in checked.runs):
+            checked.imports.append("timm")
+        for plugin in self.site.plugins:
+            if file := PLUGINS[plugin].file:
+                files = UserCode((file,)).files()
+                # A method's copy also gets the files that its runs go on to read.
+                whole = (k for k, kept in checked.files.items() if kept.items() >= files.items())
+                folder = checked.copies[plugin] = next(whole, digest(files)[:8])
+                checked.files.setdefault(folder, files)
+        checked.libraries, checked.memory = current_libraries(), _rehearse(runs)
+        return checked
+
+
+def _rehearse(runs: Sequence[_Run]) -> int:
+    """Build each row's model, and each of its schedules. Returns the largest need of memory."""
+    largest: dict[tuple[str, int], _Run] = {}
+    for run in sorted(runs, key=lambda run: run.settings.hparams["batch_size"]):
+        spec = run.settings.spec
+        largest[digest(spec.dataset, spec.algorithm, spec.hparams, spec.steps), id(run.splits)] = (
+            run
+        )
     memory, built = 0, set()
     for (row, _), run in largest.items():
-        settings = run.settings()
-        Schedule(settings, run.splits, run.data.labels)
+        Schedule(run.settings, run.splits, run.data.labels)
         if row not in built:
             built.add(row)
-            Experiment(settings, run.data, hardware.choose_device("cpu"), "fp32", run.splits)
+            Experiment(run.settings, run.data, hardware.choose_device("cpu"), "fp32", run.splits)
         # About what ResNet-50 needs in float32.
-        memory = max(
-            memory, 2**30 + 2000 * run.images_per_step() * settings.hparams["image_size"] ** 2
-        )
+        pixels = run.images_per_step() * run.settings.hparams["image_size"] ** 2
+        memory = max(memory, 2**30 + 2000 * pixels)
     return memory
-
-
-def _share_of_a_gpu(run: Resolved) -> float:
-    """Roughly: eight runs of 128 small images fill an H100, and so does one of photographs."""
-    pixels = run.images_per_step() * run.shared.settings.hparams["image_size"] ** 2
-    return min(1.0, pixels / (8 * 128 * 32**2))
-
-
-def _is_unchanged(root: Path, info: RunInfo, run: Resolved) -> bool:
-    """Whether a stored run's command is still the experiment that it was."""
-    today = run.settings()
-    then = today.as_started(info)
-    splits = stored_splits(run.spec, run.dataset, run.data, info.dataset_fingerprint)
-    if splits.fingerprint != info.dataset_fingerprint:
-        raise other_data(root, run.spec.dataset)
-    same_code = all(own in (today.code[part], UNRECORDED) for part, own in then.code.items())
-    same_data = splits.fingerprint == run.splits.fingerprint
-    return same_code and same_data and then.training() == today.training()
-
-
-def _old_runs(
-    root: Path, unnamed: Mapping[str, RunSpec], asked: Sequence[RunSpec], resolver: Resolver
-) -> Iterator[OldRun]:
-    kinds = {(spec.dataset, spec.algorithm, spec.protocol) for spec in asked}
-    for folder, spec in unnamed.items():
-        if (spec.dataset, spec.algorithm, spec.protocol) not in kinds:
-            continue
-        try:
-            run = resolver.resolve(spec)
-        except UserError:  # Its settings are no longer valid, so no launch can ask for it.
-            continue
-        today, info = run.checked(), RunFolder(root / folder).read_info()
-        if info:
-            today.spec = msgspec.structs.replace(today.spec, precision=info.precision)
-        yield OldRun(folder, today, bool(info), not info or _is_unchanged(root, info, run))
-
-
-def check(
-    root: Path,
-    order: Order,
-    sweep: Sweep | None,
-    asked: Sequence[RunSpec],
-    unnamed: Mapping[str, RunSpec],
-    local: bool,
-) -> Checked:
-    """Args:
-    unnamed: the folder's runs of format version 1 that no launch has looked at yet.
-    """
-    resolver, precision = Resolver(order.site_of), "auto"
-    if local:
-        precision = hardware.choose_precision("auto", hardware.choose_device(order.site.device))
-    # Names and hyperparameters first: they take no time, and decoding may.
-    trains = [resolver.shared(spec).settings.algorithm.TRAINS for spec in asked]
-    # A method that does not train has nothing to search.
-    asked = [spec for spec, own in zip(asked, trains, strict=True) if own or not spec.hparams_seed]
-    settings = [shared.settings for shared in resolver.known.values()]
-    runs = [resolver.resolve(spec) for spec in asked]
-
-    data, notes = [], [note for own in settings for note in own.notes]
-    fingerprints: dict[str, dict[str, str]] = {}
-    for key, (dataset, loaded) in resolver.loaded.items():
-        splits = list(resolver.splits[key].values())
-        data.append(describe_splits(dataset, loaded, splits))
-        notes += dataset.notes
-    for run in {id(run.splits): run for run in runs}.values():
-        own = fingerprints.setdefault(run.spec.dataset, {})
-        own[digest(run.shared.data_key, run.splits.kind)] = run.splits.fingerprint
-    imports = ["torch._dynamo"]  # Every optimiser imports it.
-    if any(own.hparams["backbone"] not in OWN_BACKBONES for own in settings):
-        imports.append("timm")
-    return Checked(
-        sweep=sweep,
-        runs=[run.checked() for run in runs],
-        old_runs=list(_old_runs(root, unnamed, asked, resolver)),
-        plan=describe(asked),
-        data=list(dict.fromkeys(data)),
-        notes=list(dict.fromkeys(notes)),
-        fingerprints=fingerprints,
-        native_precision=precision,
-        libraries=current_libraries(),
-        files=_user_files(order.site.plugins, settings),
-        memory=_rehearse(runs),
-        imports=imports,
-        shares={run.shape(): _share_of_a_gpu(run) for run in runs},
-    )

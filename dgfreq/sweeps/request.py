@@ -2,7 +2,7 @@
 
 import importlib.util
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,14 @@ from typing import Any
 import msgspec
 
 from dgfreq.errors import UserError
-from dgfreq.files import digest
 from dgfreq.registry import DATASETS, DOMAINBED_BENCHMARKS, locate_plugins
-from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.manifest import Launch, Manifest, read_manifest
+from dgfreq.runs.resolved import encode
 from dgfreq.spec import RunSpec, Site
 from dgfreq.sweeps.config import Sweep
-from dgfreq.sweeps.manifest import Manifest, StoredPlan, launched_manifest, read_manifest, read_plan
-from dgfreq.sweeps.plan import narrowed, plan
-from dgfreq.tasks.child import in_child
+from dgfreq.sweeps.edits import copy_folder
+from dgfreq.sweeps.plan import in_trials, narrowed, plan
 from dgfreq.tasks.config import convert, read_toml
-from dgfreq.tasks.work import state_folder
 
 # Every target, and three seeds so that the table has intervals. The length suits two cores.
 _DEMO = {
@@ -32,13 +30,12 @@ _DEMO = {
 
 
 @dataclass
-class Order:
+class LaunchRequest:
     """A launch's inputs. Making one runs no code of the user's; `sweep` and `runs` may.
 
     Attributes:
         base, flags: a sweep's keys, from a file or the folder, and from the command line.
         continued: the folder's own runs, if the command describes no sweep.
-        data_dirs: by dataset, where the folder has stored them and the command gives none.
     """
 
     site: Site
@@ -47,14 +44,10 @@ class Order:
     file: str | None = None
     is_demo: bool = False
     continued: list[RunSpec] | None = None
-    data_dirs: dict[str, str | None] = field(default_factory=dict)
 
-    def site_of(self, dataset: str) -> Site:
-        return msgspec.structs.replace(
-            self.site, data_dir=self.site.data_dir or self.data_dirs.get(dataset)
-        )
-
-    def sweep(self) -> Sweep:
+    def sweep(self) -> Sweep | None:
+        if self.continued is not None:
+            return None
         base = convert(self.base, Sweep, self.file)
         if "algorithms" in self.flags:
             base = narrowed(base, self.flags["algorithms"])
@@ -70,7 +63,7 @@ class Order:
         return sweep.overridden(base.hparams, self.flags.get("hparams", {}))
 
     def runs(self, sweep: Sweep | None) -> list[RunSpec]:
-        return plan(sweep, self.site_of) if sweep else self.continued or []
+        return plan(sweep, self.site) if sweep else self.continued or []
 
 
 def _benchmarks_in(data_dir: Path) -> list[str]:
@@ -78,73 +71,88 @@ def _benchmarks_in(data_dir: Path) -> list[str]:
     return [name for name, folder in folders.items() if folder.is_dir()]
 
 
-def order_from(root: Path, site: Site, file: str | None, flags: Mapping[str, Any]) -> Order:
-    order = Order(site, read_toml(file), dict(flags), file)
+def requests_from(
+    root: Path, site: Site, file: str | None, flags: Mapping[str, Any]
+) -> list[LaunchRequest]:
+    """One request or, to continue a sweep, one for each of the launches that it consists of."""
+    request = LaunchRequest(site, read_toml(file), dict(flags), file)
     if file or "datasets" in flags:
-        named = convert(order.base, Sweep, file).plugins
+        named = convert(request.base, Sweep, file).plugins
         # A file's paths are relative to it.
         near = (str(Path(file or "").parent / p) if p.endswith(".py") else p for p in named)
-        order.site = msgspec.structs.replace(site, plugins=site.plugins or locate_plugins(near))
-        return order
-    manifest, stored = read_manifest(root), read_plan(root)
-    if manifest.runs and not flags:
-        order.continued = list(manifest.planned().values())
-    elif stored.sweep and not (stored.is_demo and "algorithms" in flags):
-        order.base, order.is_demo = msgspec.to_builtins(stored.sweep), stored.is_demo
-    else:
-        only_demo = all(spec.dataset == "MiniDigits" for spec in manifest.runs.values())
-        order.is_demo = only_demo and not site.data_dir
-        return order
-    order.data_dirs = _data_dirs(root, manifest) | stored.data_dirs
-    wanted = {f"{s.algorithm} on {s.dataset}" for s in manifest.planned().values()}
-    if "algorithms" in flags:
-        wanted = {f"{a} on {d}" for a in flags["algorithms"] for d in order.base["datasets"]}
-    order.site = msgspec.structs.replace(
-        site,
-        plugins=site.plugins or stored_plugins(root, stored, wanted),
-        allow_partial_data=site.allow_partial_data or stored.allow_partial_data,
-        tensorboard=site.tensorboard or stored.tensorboard,
-    )
-    return order
+        request.site = msgspec.structs.replace(site, plugins=site.plugins or locate_plugins(near))
+        return [request]
+    manifest = read_manifest(root)
+    if manifest.runs and flags.keys() <= {"n_trials"}:
+        return _continuations(root, manifest, site, flags.get("n_trials"))
+    latest = next((launch for launch in reversed(manifest.launches) if launch.sweep), None)
+    if not (latest and latest.sweep) or (latest.is_demo and "algorithms" in flags):
+        only_demo = all(run.spec.dataset == "MiniDigits" for run in manifest.runs.values())
+        request.is_demo = only_demo and not site.data_dir
+        return [request]
+    request.base, request.is_demo = latest.sweep, latest.is_demo
+    if "algorithms" in flags:  # Each needs the plugins that it was last launched with.
+        last = {manifest.runs[k].spec.algorithm: one for one in manifest.launches for k in one.runs}
+        earlier = [last.get(name, latest) for name in flags["algorithms"]]
+        plugins = tuple(dict.fromkeys(p for launch in earlier for p in launch.site.plugins))
+        copies = {k: folder for launch in earlier for k, folder in launch.copies.items()}
+        latest = Launch(msgspec.structs.replace(latest.site, plugins=plugins), [], copies=copies)
+    (request.site,) = sites_of(root, [latest], site)
+    return [request]
 
 
-def covered_runs(root: Path, order: Order) -> set[str]:
-    """The sweep's runs that `order` asks for, in whichever version of the code they are."""
-
-    def request(spec: RunSpec) -> str:
-        row = spec.dataset, spec.algorithm, spec.protocol, spec.hparams
-        lengths = spec.steps, spec.holdout_fraction
-        return digest(*row, *lengths, spec.test_envs, spec.hparams_seed, spec.trial_seed)
-
-    planned = launched_manifest(root).planned()
-    asked = in_child(lambda: set(map(request, order.runs(order.sweep()))), order.site.plugins)
-    if names := {name for name, spec in planned.items() if request(spec) in asked}:
-        return names
-    raise UserError(
-        f"These flags describe none of the {len(planned)} runs in {root}. Give those of its "
-        "launch, or only --output_dir for all its runs."
-    )
-
-
-def _data_dirs(root: Path, manifest: Manifest) -> dict[str, str | None]:
-    """Format version 1 kept them only in the runs."""
-    found: dict[str, str | None] = {}
-    for name in sorted(manifest.unnamed):
-        dataset = manifest.runs[name].dataset
-        if dataset not in found and (info := RunFolder(root / name).read_info()):
-            found[dataset] = info.data_dir
-    return found
+def _continuations(
+    root: Path, manifest: Manifest, site: Site, n_trials: int | None
+) -> list[LaunchRequest]:
+    if n_trials is not None:
+        convert({"n_trials": n_trials}, Sweep, None)
+    planned = manifest.planned()
+    launches = [launch for launch in manifest.launches if planned.keys() & launch.runs]
+    requests = []
+    for launch, stored_site in zip(launches, sites_of(root, launches, site), strict=True):
+        specs = [planned[name].spec for name in launch.runs if name in planned]
+        request = LaunchRequest(stored_site, launch.sweep or {}, is_demo=launch.is_demo)
+        if n_trials:
+            firsts = (msgspec.structs.replace(spec, trial_seed=0, seed=0) for spec in specs)
+            specs = in_trials(list({encode(spec): spec for spec in firsts}.values()), n_trials)
+            request.base = request.base and request.base | {"n_trials": n_trials}
+        request.continued = specs
+        requests.append(request)
+    return requests or [LaunchRequest(site, continued=[])]
 
 
-def stored_plugins(root: Path, stored: StoredPlan, wanted: set[str]) -> tuple[str, ...]:
-    """The plugins where they were. Those in the sweep's folder run only if the user names them."""
-    named = (plugin for key, own in stored.plugins.items() if key in wanted for plugin in own)
-    plugins = list({Path(plugin).name: plugin for plugin in named}.values())
-    if not (lost := [plugin for plugin in plugins if not _is_outside(plugin, root)]):
-        return tuple(plugins)
+def sites_of(root: Path, launches: Sequence[Launch], given: Site) -> list[Site]:
+    """Where earlier launches find their data and plugins, unless the command says otherwise."""
+    names = [{Path(plugin).name for plugin in launch.site.plugins} for launch in launches]
+    if not given.plugins:
+        _require_plugins(root, launches)
+    sites = []
+    for launch, its_names in zip(launches, names, strict=True):
+        # A given plugin takes the place of those with its name. One with a new name is for all.
+        of_others = set().union(*names) - its_names
+        plugins = tuple(plugin for plugin in given.plugins if Path(plugin).name not in of_others)
+        sites.append(
+            msgspec.structs.replace(
+                given,
+                data_dir=given.data_dir or launch.site.data_dir,
+                plugins=plugins or launch.site.plugins,
+                allow_partial_data=given.allow_partial_data or launch.site.allow_partial_data,
+                tensorboard=given.tensorboard or launch.site.tensorboard,
+            )
+        )
+        if given.plugins and not plugins:
+            _require_plugins(root, [launch])
+    return sites
+
+
+def _require_plugins(root: Path, launches: Sequence[Launch]) -> None:
+    """The plugins must be where they were. Copies in the sweep run only if the user names them."""
+    copies = {p: launch.copies.get(p, "") for launch in launches for p in launch.site.plugins}
+    if not (lost := [plugin for plugin in copies if not _is_outside(plugin, root)]):
+        return
     words, folders = [], []
-    for plugin in plugins:
-        copy = state_folder(root) / "code" / stored.sources.get(plugin, "")
+    for plugin, name in copies.items():
+        copy = copy_folder(root, name)
         if plugin in lost and not plugin.endswith(".py"):
             folders.append(str(copy))
         is_copied = plugin in lost and plugin.endswith(".py")

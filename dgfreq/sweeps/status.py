@@ -2,28 +2,45 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from dgfreq.runs.folder import Progress, RunFolder
-from dgfreq.spec import RunSpec
-from dgfreq.sweeps.manifest import launched_manifest
-from dgfreq.sweeps.repair import survey_runs
+from dgfreq.runs.damage import results_damage, resume_damage
+from dgfreq.runs.folder import Failure, Progress, RunFolder, State
+from dgfreq.runs.manifest import launched_manifest
+from dgfreq.runs.resolved import ResolvedRun
 from dgfreq.tasks.dispatch import unknown_advice
 from dgfreq.tasks.failures import failure_text, failures, wait_text, waits
-from dgfreq.tasks.state import STATES, Survey
+from dgfreq.tasks.state import STATES, Survey, survey
 
 _TIMED_PER_KIND = 5
 
 
-def _progress(state: Survey, runs: Mapping[str, RunSpec]) -> tuple[float, float | None]:
+def survey_runs(root: Path, names: Iterable[str], thorough: bool = False) -> Survey:
+    """`survey`, which also looks into the files. `thorough` reads every finished run's records."""
+    state, prefix = survey(root, names), f"{root}{os.sep}"
+    for name, now in state.states.items():
+        if now == State.DONE:
+            cause = results_damage(prefix + name, thorough)
+        elif now in (State.STOPPED, State.FAILED) and os.path.isdir(prefix + name):
+            cause = resume_damage(RunFolder(prefix + name))
+        else:
+            continue
+        if cause:
+            state.states[name], state.failures[name] = State.DAMAGED, Failure("damaged", cause)
+    return state
+
+
+def _progress(state: Survey, runs: Mapping[str, ResolvedRun]) -> tuple[float, float | None]:
     """The share of all runs' steps that is done, and the seconds left at the present pace."""
-    reports = _reports(state.root, state.having("running", "queued", "stopped", "failed"))
+    reports = _reports(
+        state.root, state.having(State.RUNNING, State.QUEUED, State.STOPPED, State.FAILED)
+    )
     shares = {name: report.step / report.steps for name, report in reports.items()}
-    share = (len(state.having("done")) + sum(shares.values())) / len(runs) if runs else 1.0
-    if not (running := state.having("running")):
+    share = (len(state.having(State.DONE)) + sum(shares.values())) / len(runs) if runs else 1.0
+    if not (running := state.having(State.RUNNING)):
         return share, None
     usual = _usual_seconds(state, runs, reports)
     if not usual:
@@ -31,14 +48,16 @@ def _progress(state: Survey, runs: Mapping[str, RunSpec]) -> tuple[float, float 
     overall = sum(usual.values()) / len(usual)
     left = sum(
         usual.get(_kind(runs[name]), overall) * (1 - shares.get(name, 0))
-        for name in state.having("running", "queued")
+        for name in state.having(State.RUNNING, State.QUEUED)
     )
     return share, left / len(running)
 
 
-def estimate(state: Survey, runs: Mapping[str, RunSpec], names: Collection[str]) -> str:
+def estimate(state: Survey, runs: Mapping[str, ResolvedRun], names: Collection[str]) -> str:
     """A sentence on the time that these runs will take, if earlier ones of their kind tell."""
-    usual = _usual_seconds(state, runs, _reports(state.root, state.having("running", "stopped")))
+    usual = _usual_seconds(
+        state, runs, _reports(state.root, state.having(State.RUNNING, State.STOPPED))
+    )
     if not (known := [usual[kind] for name in names if (kind := _kind(runs[name])) in usual]):
         return ""
     which = "They" if len(known) == len(names) else f"{len(known)} of them"
@@ -47,8 +66,8 @@ def estimate(state: Survey, runs: Mapping[str, RunSpec], names: Collection[str])
     return f"{which} will take about {time} on one GPU or core like those of the earlier runs."
 
 
-def _kind(spec: RunSpec) -> tuple[str, str]:
-    return spec.dataset, spec.algorithm
+def _kind(run: ResolvedRun) -> tuple[str, str]:
+    return run.spec.dataset, run.spec.algorithm
 
 
 def _reports(root: Path, names: list[str]) -> dict[str, Progress]:
@@ -59,13 +78,13 @@ def _reports(root: Path, names: list[str]) -> dict[str, Progress]:
 
 
 def _usual_seconds(
-    state: Survey, runs: Mapping[str, RunSpec], unfinished: dict[str, Progress]
+    state: Survey, runs: Mapping[str, ResolvedRun], unfinished: dict[str, Progress]
 ) -> dict[tuple[str, str], float]:
     """How long a whole run of each kind takes, by the unfinished ones and a few finished ones."""
     from statistics import median
 
     done = defaultdict(list)
-    for name in state.having("done"):
+    for name in state.having(State.DONE):
         done[_kind(runs[name])].append(name)
     timed = [name for names in done.values() for name in names[:_TIMED_PER_KIND]]
     durations = defaultdict(list)

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from dgfreq.files import read_json, write_json
-from dgfreq.runs.folder import FORMAT_VERSION, check_version
+from dgfreq.runs.folder import state_folder
+from dgfreq.runs.record import FORMAT_VERSION, check_version
 from dgfreq.spec import Site
 from dgfreq.tasks.config import Launcher
 
@@ -86,10 +87,6 @@ class Submission(msgspec.Struct):
         kinds = {task: work.kinds[task] for task in payloads if task in work.kinds}
         part = msgspec.structs.replace(work, payloads=payloads, kinds=kinds)
         write_json(self.folder / "work.json", part)
-
-
-def state_folder(root: Path) -> Path:
-    return root / ".dgfreq"
 
 
 def new_submission(root: Path, jobs: list[list[str]], launcher: Launcher) -> Submission:

@@ -13,7 +13,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dgfreq.errors import Diverged, Restart
 from dgfreq.files import digest, read_json, write_json
-from dgfreq.runs.folder import Failure, RunFolder, RunInfo
+from dgfreq.runs.folder import Failure, RunFolder, state_folder
+from dgfreq.runs.resolved import RunInfo
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
 from dgfreq.training.acceleration import FastStepFailed, accelerate_updates, compile_augmentation
@@ -34,9 +35,9 @@ def _log_of(folder: RunFolder, echo: bool) -> Iterator[logging.Logger]:
 def _fallback_file(folder: RunFolder, experiment: Experiment, compiled: bool) -> Path:
     """Says why fast steps failed, to all runs of a sweep whose steps would be made alike."""
     gpu = experiment.device.type == "cuda" and torch.cuda.get_device_name(experiment.device)
-    model = experiment.spec.algorithm, experiment.hparams["backbone"], experiment.settings.code
+    model = experiment.spec.algorithm, experiment.hparams["backbone"], experiment.settings.run.code
     key = digest(model, experiment.precision, compiled, gpu, str(torch.__version__))
-    sweep = folder.path.parent / ".dgfreq"
+    sweep = state_folder(folder.path.parent)
     return (sweep if sweep.is_dir() else folder.path) / f".fallback-{key}"
 
 

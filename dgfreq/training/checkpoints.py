@@ -15,7 +15,8 @@ from dgfreq.errors import UserError
 from dgfreq.files import write_bytes
 from dgfreq.networks import Network
 from dgfreq.registry import ALGORITHMS, bridge
-from dgfreq.runs.folder import FORMAT_VERSION, RunFolder, check_version
+from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.record import FORMAT_VERSION, check_version
 from dgfreq.training import reference
 from dgfreq.training.code import code_behind
 from dgfreq.training.ensemble import Ensemble
@@ -56,7 +57,7 @@ def model_contents(experiment: Experiment, step: int) -> dict[str, Any]:
     return {
         "algorithm": settings.spec.algorithm,
         "plain": isinstance(algorithm.predictor(), Network),
-        "plugin_files": [name for cls in definitions if cls for name in code_behind(cls).files],
+        "plugin_files": [name for cls in definitions if cls for name in code_behind(cls).files()],
         "step": step,
         "seed": experiment.start_seed,
         "input_shape": list(algorithm.input_shape),

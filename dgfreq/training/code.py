@@ -2,15 +2,17 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from dgfreq.files import code_version, digest
+from dgfreq.algorithms import Algorithm
+from dgfreq.files import code_version
 from dgfreq.networks import architecture_named
-from dgfreq.registry import REGISTRIES, plugin_module
-from dgfreq.runs.migrate import HALF_FROZEN, UNRECORDED
-from dgfreq.sources import UserCode, user_code
+from dgfreq.registry import ALGORITHMS, PLUGINS, REGISTERED_BY, installed_plugins
+from dgfreq.runs.migrate import HALF_FROZEN
+from dgfreq.sources import UNRECORDED, UserCode
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 # Raise it when SWAD's results change, as `Algorithm.REVISION` for a method.
@@ -21,52 +23,85 @@ def _is_ours(definition: Any) -> bool:
     return definition.__module__.partition(".")[0] in ("dgfreq", "timm")
 
 
+def _file_of(definition: Any) -> str | None:
+    """The file of a module, or of the module that defines a class or function."""
+    module = sys.modules.get(getattr(definition, "__module__", ""), definition)
+    return getattr(module, "__file__", None)
+
+
+def _method_names(upstream: Any = None) -> set[str]:
+    """The names of the user's methods, or of all in a checkout of DomainBed."""
+    if not upstream:
+        return {cls.__name__ for cls in ALGORITHMS.classes if not _is_ours(cls)}
+    names = vars(sys.modules[upstream.__module__]).items()
+    # The last two only look methods up by name.
+    return {k for k, v in names if hasattr(v, "update") and isinstance(v, type)} | {
+        "ALGORITHMS",
+        "get_algorithm_class",
+    }
+
+
 @functools.cache
 def code_behind(definition: Any) -> UserCode:
-    """The user's code behind a class or a function. A built-in one has no files."""
-    definition = getattr(definition, "UPSTREAM", definition)
-    if _is_ours(definition):
-        return UserCode("", {})
-    return user_code(definition.__module__, [definition.__qualname__.partition(".")[0]])
+    """The user's code behind a class or a function. A built-in has none."""
+    upstream = getattr(definition, "UPSTREAM", None)
+    lineage = getattr(upstream or definition, "__mro__", [definition])
+    if _is_ours(lineage[0]) or not (file := _file_of(lineage[0])):
+        return UserCode(())
+    roots = dict.fromkeys([file, *REGISTERED_BY.get(definition, ())])
+    others = _method_names(upstream) - {base.__name__ for base in lineage}
+    return UserCode(tuple(roots), frozenset(others))
+
+
+def _reaches(changed: Any, algorithm: type, users: Iterable[UserCode]) -> bool:
+    """Whether a change to that module or class can alter a run."""
+    if isinstance(changed, type) and issubclass(changed, Algorithm):
+        return issubclass(algorithm, changed)
+    is_ours = (_file_of(changed) or "").startswith(str(Path(__file__).parents[1]))
+    return is_ours or any(_file_of(changed) in code.keys for code in users)
 
 
 @functools.cache
-def _method_version(algorithm: type) -> str:
-    raised = sum(vars(base).get("REVISION", 1) - 1 for base in algorithm.__mro__)
-    if _is_ours(getattr(algorithm, "UPSTREAM", algorithm)):
-        return f"revision {1 + raised}"
-    source = code_behind(algorithm).version or UNRECORDED
-    return f"{source}.{raised}" if raised else source
+def _patches(algorithm: type, users: tuple[UserCode, ...], plugins: tuple[str, ...]) -> UserCode:
+    """The other plugins that change this run. One that registers nothing is there to change all."""
+    registering = {file for files in REGISTERED_BY.values() for file in files}
+    roots = []
+    for plugin in (PLUGINS[name] for name in (*plugins, *installed_plugins())):
+        if not plugin.file or any(plugin.file in code.keys for code in users):
+            continue
+        sources = UserCode((plugin.file,)).files().values()
+        registers = plugin.file in registering or any(b"register_model" in s for s in sources)
+        if not registers or any(_reaches(part, algorithm, users) for part in plugin.changed):
+            roots.append(plugin.file)
+    return UserCode(tuple(sorted(roots)), frozenset(_method_names()))
 
 
-@functools.cache
-def _version_of_patches(plugins: tuple[str, ...]) -> str:
-    """A hash of the plugins that register nothing. They can only be there to change other code."""
-    classes = [cls for registry in REGISTRIES for cls in registry.classes]
-    homes = {getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in classes}
-    versions = []
-    for code in map(user_code, map(plugin_module, plugins)):
-        paths = code.files.values()
-        if not any(str(path) in homes or b"register_model" in path.read_bytes() for path in paths):
-            versions.append(code.version)
-    versions = [version for version in versions if version]
-    return digest(sorted(versions))[:8] if versions else ""
-
-
-def code_of(
+def user_code_of(
     name: str, algorithm: type, hparams: Mapping[str, Any], plugins: Sequence[str]
+) -> dict[str, UserCode]:
+    """The pieces of a run's code that are the user's."""
+    backbone = architecture_named(hparams["backbone"], hparams["pretrained"]).definition
+    definitions = {name: algorithm, hparams["backbone"]: backbone}
+    pieces = {k: code for k, part in definitions.items() if part and (code := code_behind(part))}
+    if patches := _patches(algorithm, tuple(pieces.values()), tuple(plugins)):
+        pieces[f"{name} patches"] = patches
+    return pieces
+
+
+def versions_of(
+    name: str, algorithm: type, hparams: Mapping[str, Any], users: Mapping[str, UserCode]
 ) -> dict[str, str]:
-    """`Record.code`: the version of each piece of code that takes part."""
-    code = {name: _method_version(algorithm)}
+    """`ResolvedRun.code`: the version of each piece of code that takes part."""
+    code = {piece: source.version for piece, source in users.items()}
+    raised = sum(vars(base).get("REVISION", 1) - 1 for base in algorithm.__mro__)
+    if name not in code:
+        code[name] = f"revision {1 + raised}" if _is_ours(algorithm) else UNRECORDED
+    elif raised:
+        code[name] += f".{raised}"
     if hparams["swad"]:
         code["swad"] = f"revision {_SWAD_REVISION}"
     if hparams["freeze_bn"] and hparams["backbone"].startswith(HALF_FROZEN):
         code["freeze_bn"] = "revision 2"
-    definition = architecture_named(hparams["backbone"], hparams["pretrained"]).definition
-    if definition and not _is_ours(definition):
-        code[hparams["backbone"]] = code_behind(definition).version
-    if patches := _version_of_patches(tuple(plugins)):
-        code["plugins that register nothing"] = patches
     return code
 
 

@@ -15,14 +15,15 @@ from tqdm import tqdm
 from dgfreq.errors import Diverged, Interrupted, UserError
 from dgfreq.files import write_bytes, write_json
 from dgfreq.metrics import Predictions
-from dgfreq.runs.folder import Progress, RunFolder, RunInfo
+from dgfreq.runs.folder import Progress, RunFolder
 from dgfreq.runs.migrate import upgrade_resume
 from dgfreq.runs.predictions import CHECKPOINTS, write_predictions
+from dgfreq.runs.resolved import RunInfo
 from dgfreq.spec import Site
 from dgfreq.training import checkpoints
 from dgfreq.training.callbacks import Callbacks
-from dgfreq.training.description import description
 from dgfreq.training.experiment import Experiment
+from dgfreq.training.identity import description
 from dgfreq.training.scores import evaluate, probe_gradients, selection_score, to_store
 from dgfreq.training.weight_averaging import averaging_for
 
@@ -170,8 +171,7 @@ class Trainer:
 
     def _restore(self) -> None:
         contents = checkpoints.read(self.folder.checkpoint("resume"))
-        if contents["format_version"] == 1:
-            upgrade_resume(contents, self.experiment.hparams)
+        upgrade_resume(contents, self.experiment.hparams)
         if not math.isclose(contents.get("frozen", self._frozen_sum()), self._frozen_sum()):
             raise UserError(
                 f"The frozen modules of the run in {self.folder.path} are not those that it "

@@ -5,20 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from dgfreq.algorithms import Algorithm
-from dgfreq.datasets import Dataset
+from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError, library
-from dgfreq.hparams import Fixed, Space, resolve
+from dgfreq.files import digest
+from dgfreq.hparams import Space, left_to_search, resolve
 from dgfreq.networks import OWN_BACKBONES, Architecture, architecture_named
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.protocols.common import COMMON
 from dgfreq.protocols.inputs import NORMALIZATIONS
-from dgfreq.registry import ALGORITHMS, DATASETS
+from dgfreq.registry import ALGORITHMS, DATASETS, load_plugins
 from dgfreq.runs import migrate
-from dgfreq.runs.folder import RunInfo
-from dgfreq.runs.record import NEUTRAL, essential
-from dgfreq.spec import RunSpec, Site, canonical
-from dgfreq.training.code import code_of
-from dgfreq.training.splits import has_validation
+from dgfreq.runs.record import NEUTRAL
+from dgfreq.runs.resolved import ResolvedRun, RunInfo
+from dgfreq.sources import UserCode
+from dgfreq.spec import RunSpec, Site
+from dgfreq.training.code import user_code_of, versions_of
+from dgfreq.training.splits import Splits, has_validation
 
 # DomainBed's ways to choose a network, in the order in which they win.
 _BACKBONE_SWITCHES = {
@@ -27,7 +29,7 @@ _BACKBONE_SWITCHES = {
     ("resnet50_augmix", True): "resnet50.ram_in1k",
 }
 _VIT_SWITCHES = ("vit", "dinov2", "vit_attn_tune", "vit_dropout")
-# What a sweep may set for all its algorithms, and what means nothing to one that does not train.
+# Reset for methods that do not train, since a sweep may set them for all its algorithms.
 _OF_TRAINING = """
     lr weight_decay optimizer resnet_dropout lr_schedule warmup_steps probe_steps head_lr_factor
     grad_clip trainable swad sma
@@ -53,13 +55,15 @@ def _without_switches(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _own_space(algorithm: Any) -> Space:
+def _declared_by(algorithm: Any) -> Space:
     return {k: v for k, v in algorithm.HPARAMS.items() if v is not COMMON.get(k)}
 
 
 def _weights_normalization(architecture: Architecture) -> str:
     """The weights' own normalisation. A named one goes by its name, so both spellings match."""
-    named = (name for name, own in NORMALIZATIONS.items() if own == architecture.normalization)
+    named = (
+        name for name, values in NORMALIZATIONS.items() if values == architecture.normalization
+    )
     return next(named, "auto")
 
 
@@ -68,33 +72,24 @@ def _resolve_hparams(
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Every value, and the names of those that are left to the search."""
     protocol, overrides = protocol_named(spec.protocol), _without_switches(spec.hparams)
-    shared, own = protocol.space(dataset, overrides.get("recipe")), _own_space(algorithm)
-    space = shared | own
+    shared, of_method = protocol.space(dataset, overrides.get("recipe")), _declared_by(algorithm)
+    space = shared | of_method
     if hasattr(algorithm, "upstream_space"):
         space |= algorithm.upstream_space(spec, dataset)
     tags = (dataset.name, dataset.family)
     hparams = resolve(space, overrides, tags, spec.hparams_seed, spec.trial_seed)
-    searched = {
-        name
-        for name, declared in space.items()
-        if not isinstance(declared, Fixed)
-        # Draw 0 takes the defaults, so spelling one out changes nothing there.
-        and (
-            name not in overrides
-            or (not spec.hparams_seed and hparams[name] == declared.default_for(tags))
-        )
-    }
+    searched = left_to_search(space, overrides, hparams, tags, spec.hparams_seed)
 
     if "pretrained" not in overrides and hparams["backbone"] in OWN_BACKBONES:
         hparams["pretrained"] = False
-    if not hparams["pretrained"] and "freeze_bn" not in overrides | own:
+    if not hparams["pretrained"] and "freeze_bn" not in overrides | of_method:
         hparams["freeze_bn"] = False  # There are no statistics to keep.
     if not algorithm.TRAINS:
         hparams |= {name: COMMON[name].default for name in _OF_TRAINING}
         searched = set()
     architecture = architecture_named(hparams["backbone"], hparams["pretrained"])
     asked = overrides.get(
-        "normalization", own.get("normalization", COMMON["normalization"]).default
+        "normalization", of_method.get("normalization", COMMON["normalization"]).default
     )
     if asked == "auto":
         hparams["normalization"] = shared["normalization"].default
@@ -114,25 +109,36 @@ def _resolve_hparams(
     return hparams, tuple(sorted(searched))
 
 
+def _steps(spec: RunSpec, algorithm: Any, dataset: Dataset, epochs: int) -> int | None:
+    """The length of the run, or None if it is given in epochs."""
+    if not algorithm.TRAINS:
+        return 1
+    usual = protocol_named(spec.protocol).steps.get(dataset.name, dataset.N_STEPS)
+    return spec.steps or (None if epochs else usual)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What a specification resolves to. `Record` explains the attributes of the same names."""
+    """A resolved run, with the classes that it needs.
 
-    spec: RunSpec
+    Attributes:
+        user_code: the pieces of `run.code` that are the user's. The first answers for whatever
+            the run goes on to read.
+    """
+
+    run: ResolvedRun
     algorithm: type[Algorithm]
     dataset: Dataset
-    hparams: dict[str, Any]
-    searched: tuple[str, ...]
-    evaluate_every: int | None
-    code: dict[str, str]
+    user_code: dict[str, UserCode]
     notes: list[str]
 
     @classmethod
     def of(cls, spec: RunSpec, site: Site) -> "Settings":
-        """Resolve `spec`, or say what is wrong with it."""
+        """Resolve `spec`, all but its data, or say what is wrong with it."""
         spec.check()
         if site.tensorboard:
             library("tensorboard", "tensorboard", "--tensorboard")
+        plugins = load_plugins(site.plugins)
         dataset = DATASETS.get(spec.dataset)(site.data_dir, spec.hparams, site.allow_partial_data)
         algorithm = ALGORITHMS.get(spec.algorithm)
         if not issubclass(algorithm, Algorithm):
@@ -142,25 +148,72 @@ class Settings:
         hparams, searched = _resolve_hparams(spec, algorithm, dataset, notes)
         often = hparams["swad"] or protocol_named(spec.protocol).evaluates_often
         usual = dataset.SWAD_FREQ if often else _usual_frequency(spec, dataset)
-        code = code_of(spec.algorithm, algorithm, hparams, site.plugins)
-        every = spec.checkpoint_freq or usual
-        settings = cls(spec, algorithm, dataset, hparams, searched, every, code, notes)
+        user_code = user_code_of(spec.algorithm, algorithm, hparams, plugins)
+        run = ResolvedRun(
+            spec=spec,
+            hparams=hparams,
+            searched=searched,
+            steps=_steps(spec, algorithm, dataset, hparams["epochs"]),
+            evaluate_every=spec.checkpoint_freq or usual,
+            weights=architecture_named(hparams["backbone"], hparams["pretrained"]).weights,
+            precision=spec.precision if algorithm.BF16 else "fp32",
+            code=versions_of(spec.algorithm, algorithm, hparams, user_code),
+        )
+        settings = cls(run, algorithm, dataset, user_code, notes)
         settings._check_combination()
         return settings
 
-    def as_started(self, info: RunInfo) -> "Settings":
-        """These classes, with the values that a stored run resolved to when it started."""
-        spec = info.spec
-        neutral = {name: value for name, value in NEUTRAL.items() if name in self.hparams}
-        hparams = self.hparams | neutral | info.hparams
-        searched, every, code = info.searched, info.evaluate_every, info.code
-        if info.format_version == 1:
-            searched = migrate.searched_of(spec.algorithm, spec.protocol, hparams, spec.hparams)
-            every = spec.checkpoint_freq or _usual_frequency(spec, self.dataset)
-            code = migrate.code_of(spec.algorithm, spec.dataset, hparams, spec.hparams)
-        return dataclasses.replace(
-            self, spec=spec, hparams=hparams, searched=searched, evaluate_every=every, code=code
+    def with_data(self, data: Data, splits: Splits) -> "Settings":
+        """Complete the run, once its data has been read."""
+        names = {
+            piece: digest(list(map(str, data.classes)))[:8] for piece in self.class_names_piece
+        }
+        run = self.run.replace(
+            dataset_fingerprint=splits.fingerprint,
+            split=splits.kind,
+            domains=tuple(splits.names),
+            code=self.run.code | names,
         )
+        return dataclasses.replace(self, run=run)
+
+    def with_run(self, run: ResolvedRun) -> "Settings":
+        """These classes, with the values that a run was planned or started with."""
+        neutral = {name: value for name, value in NEUTRAL.items() if name in self.hparams}
+        return dataclasses.replace(
+            self, run=run.replace(hparams=self.hparams | neutral | run.hparams)
+        )
+
+    def completed(self, info: RunInfo) -> RunInfo:
+        """A `run.json` of this command, with whatever an older format left out."""
+        if not info.provisional:
+            return info
+        return migrate.as_started(info, self.run, _usual_frequency(info.spec, self.dataset))
+
+    @property
+    def class_names_piece(self) -> list[str]:
+        """A head from text depends on the classes' names, which then count as a piece of code."""
+        return (
+            [f"class names of {self.spec.dataset}"] if self.hparams["head_init"] == "text" else []
+        )
+
+    def renamed_classes(self, run: ResolvedRun) -> str:
+        return "".join(k for k in self.class_names_piece if self.run.code[k] != run.code.get(k))
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.run.spec
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        return self.run.hparams
+
+    @property
+    def steps(self) -> int | None:
+        return self.run.steps
+
+    @property
+    def evaluate_every(self) -> int | None:
+        return self.run.evaluate_every
 
     @property
     def protocol(self) -> Protocol:
@@ -169,33 +222,6 @@ class Settings:
     @property
     def architecture(self) -> Architecture:
         return architecture_named(self.hparams["backbone"], self.hparams["pretrained"])
-
-    @property
-    def steps(self) -> int | None:
-        """The length of the run, or None if it is given in epochs."""
-        if not self.algorithm.TRAINS:
-            return 1
-        usual = self.protocol.steps.get(self.dataset.name, self.dataset.N_STEPS)
-        return self.spec.steps or (None if self.hparams["epochs"] else usual)
-
-    def training(self) -> dict[str, Any]:
-        """How the run trains, in a form that does not depend on how that was spelt."""
-        spec, every = self.spec, self.evaluate_every
-        if every and self.steps:
-            every = min(every, max(1, self.steps - 1))
-        values = canonical(essential(self.hparams, self.architecture.weights))
-        if spec.choice:
-            values["the values by target"] = spec.choice
-        return values | {
-            "dataset": spec.dataset,
-            "algorithm": spec.algorithm,
-            "protocol": spec.protocol,
-            "hparams_seed": spec.hparams_seed,
-            "the search": self.searched if spec.hparams_seed else (),
-            "trial_seed": spec.trial_seed,
-            "steps": self.steps,
-            "checkpoint_freq": every,
-        }
 
     def _check_combination(self) -> None:
         spec, hparams = self.spec, self.hparams

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import dgfreq
 from dgfreq.averaging.merge import greedy_choice
+from dgfreq.reporting import dataframe
 
 LAUNCH = ("launch", "--plugin", PLUGIN, "--datasets", "Tiny", "--test_envs", 0, "--n_trials", 1)
 LAUNCH += ("--single_test_envs", "--algorithms", "ERM")
@@ -92,3 +93,13 @@ def test_runs_from_different_starts_are_not_averaged(tmp_path):
     cli("sweep", *LAUNCH, "--n_hparams", 2, "--hparams", HPARAMS, "--output_dir", tmp_path)
     assert "shared_start" in cli("average", "--input_dir", tmp_path, status=1).stderr
     assert len(run_folders(tmp_path)) == 2
+
+
+def test_an_average_of_an_unfinished_search_is_marked(sweep, tmp_path):
+    root = shutil.copytree(sweep, tmp_path / "copy")
+    (folder,) = averages(root, "weights")
+    (members(folder)[-1] / "done").unlink()
+    cli("average", "--input_dir", root)
+    cells = dataframe(root, rules=["training_domain"], kinds=["accuracy"]).query("column == 'a'")
+    current = cells[cells["row"].str.contains("weight") & ~cells["row"].str.contains("superseded")]
+    assert "unfinished" in current["flags"].item()

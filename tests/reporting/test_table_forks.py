@@ -141,3 +141,11 @@ def test_files_that_cannot_be_read_are_named_once(call, tmp_path):
     assert "damaged" in damaged
     assert "SWAD's format" in swad
     assert len(notes) == 3
+
+
+def test_records_that_log_only_their_source_and_target(tmp_path):
+    for target in (1, 3):
+        scores = {"env0_out_acc": 0.9, f"env{target}_in_acc": 0.7 + target / 100}
+        write_run(tmp_path, [target], envs=0, args={"train_envs": [0]}, **scores)
+    found = cells(tmp_path)
+    assert [found["ERM", name].mean for name in "CS"] == pytest.approx([71, 73])

@@ -6,21 +6,16 @@ import shutil
 
 import pytest
 from helpers import TINY, records
-from made_up_runs import cells, column, write_ours, write_run
+from made_up_runs import cells, column, resolved_run, write_ours, write_run
 
 from dgfreq.analysis.subjects import find_models
 from dgfreq.reporting import dataframe
-from dgfreq.spec import RunSpec
-from dgfreq.sweeps.manifest import Manifest
+from dgfreq.runs.manifest import Manifest
 
 
 def save_manifest(sweep, runs, **standing):
     (sweep / ".dgfreq").mkdir(exist_ok=True)
-    Manifest(runs, **standing).save(sweep)
-
-
-def planned(algorithm="ERM", env=0, code="revision 1", **fields):
-    return RunSpec("PACS", algorithm, (env,), "domainbed", code={algorithm: code}, **fields)
+    Manifest(runs=runs, **standing).save(sweep)
 
 
 def test_spelling_does_not_split_a_row(tmp_path):
@@ -91,7 +86,9 @@ def test_superseded_runs_keep_a_row_that_nothing_current_relies_on(tmp_path):
     old = [write_ours(tmp_path, name, accuracy=0.4, code={name: "old"}) for name in ("ERM", "Mine")]
     old.append(write_ours(tmp_path, "Mine", trial=1, code={"Mine": "old"}, stop=100))
     new = write_ours(tmp_path, "Mine", accuracy=0.6)
-    runs = {folder.name: planned("Mine", code="old") for folder in old} | {"next": planned()}
+    runs = {folder.name: resolved_run("Mine", code={"Mine": "old"}) for folder in old} | {
+        "next": resolved_run()
+    }
     save_manifest(tmp_path, runs, superseded={folder.name for folder in old})
     found = cells(tmp_path)
     assert list(column(found, "A").items()) == [
@@ -107,8 +104,8 @@ def test_superseded_runs_keep_a_row_that_nothing_current_relies_on(tmp_path):
 def test_a_planned_run_marks_its_own_row_until_it_is_withdrawn(call, tmp_path):
     for fixed in (None, {"lr": 0.3}):
         write_ours(tmp_path, fixed=fixed)
-    runs = {f"seed{n}": planned(hparams={"lr": 0.3}, trial_seed=n) for n in range(1, 30)}
-    runs |= {"target": planned(env=3), "method": planned("Mine")}
+    runs = {f"seed{n}": resolved_run(fixed={"lr": 0.3}, trial=n) for n in range(1, 30)}
+    runs |= {"target": resolved_run(env=3), "method": resolved_run("Mine")}
     save_manifest(tmp_path, runs)
     found = cells(tmp_path)
     assert column(found, "A") == {"ERM": "80.0", "ERM (lr=0.3)": "80.0 *", "Mine": "- *"}

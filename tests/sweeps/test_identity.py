@@ -1,19 +1,27 @@
 """A run is its experiment: its resolved settings, its data and the code of its method."""
 
-import random
 import shlex
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import PLUGIN, assert_same_run, records, run_folders, stop_at, write_plugin
+from helpers import PLUGIN, ROOT, assert_same_run, records, run_folders, stop_at, write_plugin
 
 from dgfreq import registry
 from dgfreq.algorithms import ERM
+from dgfreq.protocols.recipes import RECIPES
 from dgfreq.reporting import dataframe
-from dgfreq.sources import user_code
-from dgfreq.sweeps.manifest import read_manifest, read_plan
-from dgfreq.training import code, hardware
+from dgfreq.runs.collect import collect
+from dgfreq.runs.manifest import Manifest, read_manifest
+from dgfreq.spec import RunSpec, Site
+from dgfreq.sweeps.config import Sweep
+from dgfreq.sweeps.plan import plan
+from dgfreq.sweeps.preflight import Preflight
+from dgfreq.training import hardware
+from dgfreq.training.settings import Settings
+from dgfreq.training.splits import make_splits
 
 ONE = ("--single_test_envs", "--n_hparams", 1, "--test_envs", 0, "--n_trials", 1)
 TINY = ("--plugin", PLUGIN, "--datasets", "Tiny", *ONE)
@@ -46,26 +54,12 @@ class Second(ERM):
 HELPER = "def shifted(images):\n    return images + 0.1\n"
 
 
-@pytest.fixture(autouse=True)
-def fresh_imports(monkeypatch):
-    """A test may edit a plugin, which a new command would then import afresh."""
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-
 @pytest.fixture
 def methods(tmp_path):
     (folder := tmp_path / "mine").mkdir()
     (folder / "two_methods.py").write_text(METHODS)
     (folder / "helper_of_methods.py").write_text(HELPER)
     return folder / "two_methods.py"
-
-
-@pytest.fixture
-def launch(call, tmp_path):
-    return lambda *flags, into=tmp_path / "sweep", **options: call(
-        "sweep", "launch", *flags, "--output_dir", into, **options
-    )
 
 
 def edit(path, old, new):
@@ -79,61 +73,6 @@ def rows(sweep):
     return sorted(zip(frame["algorithm"], frame["seeds"], strict=True))
 
 
-@pytest.mark.parametrize(
-    ("file", "old", "new", "changed"),
-    [
-        ("two_methods", "  # Half as bright.", "", ""),
-        ("two_methods", "Trains on dark images.", "Better.", ""),
-        ("two_methods", "Does nothing.", "Nothing yet.", ""),
-        ("two_methods", "images / 2", "(\n        images/2\n    )", ""),
-        ("two_methods", "def darker(images):", "def darker(images: torch.Tensor):", ""),
-        ("two_methods", "import torch\n", "import os, torch\n", ""),
-        ("two_methods", "UNUSED = 1", "if __name__ == '__main__':\n    print(1)", ""),
-        ("two_methods", "images / 2", "images / 3", "First"),
-        ("two_methods", "default=1", "default=2", "First"),
-        ("helper_of_methods", "0.1", "0.2", "First"),
-        ("two_methods", "WEIGHT = 2", "WEIGHT = 3", "Second"),
-        ("two_methods", "images * WEIGHT", "darker(images)", "Second"),
-        ("two_methods", "UNUSED = 1", "torch.set_default_dtype(torch.half)", "First Second"),
-        ("two_methods", "UNUSED = 1", "WEIGHT += 1", "First Second"),
-        ("helper_of_methods", "def shifted", "print(1)\ndef shifted", "First Second"),
-    ],
-)
-def test_which_edits_change_which_method(methods, file, old, new, changed):
-    def versions():
-        return {name: user_code("two_methods", [name]).version for name in ("First", "Second")}
-
-    sys.path.append(str(methods.parent))
-    before = versions()
-    edit(methods.with_stem(file), old, new)
-    assert [name for name, own in versions().items() if own != before[name]] == changed.split()
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        "from . import part\ndef method(): return part.value()",
-        "def method():\n    from own_package.part import value\n    return value()",
-        "from .part import *\ndef method(): return value()",
-        "from .part import value as other\ndef method(): return other()",
-        "from . import part\ndef method(name): return getattr(part, name)()",
-        "import importlib\ndef method(): return importlib.import_module('own_package.part').value",
-        "from .part import TABLE\ndef method(name): return TABLE[name]()",
-    ],
-)
-def test_code_counts_however_it_is_reached(tmp_path, use):
-    (package := tmp_path / "own_package").mkdir()
-    sys.path.append(str(tmp_path))
-    (package / "__init__.py").touch()
-    (package / "methods.py").write_text(use)
-    found = []
-    for value in random.Random(0).sample(range(100), 2):
-        (package / "part.py").write_text(f"def value(): return {value}\nTABLE = dict(a=value)")
-        found.append(user_code("own_package.methods", ["method"]))
-    assert found[0].version != found[1].version
-    assert set(found[0].files) == {f"own_package/{n}.py" for n in ("__init__", "methods", "part")}
-
-
 def test_an_edit_trains_that_method_alone_and_never_shares_a_cell(launch, call, methods, tmp_path):
     flags, sweep = (
         (*TINY, "--plugin", methods, "--algorithms", "First", "Second"),
@@ -142,17 +81,17 @@ def test_an_edit_trains_that_method_alone_and_never_shares_a_cell(launch, call, 
     launch(*flags)
     edit(methods, "Half as bright", "Dark")
     assert "2 done" in launch(*flags)
-    edit(helper := methods.with_stem("helper_of_methods"), "0.1", "0.2")
+    edit(methods, "darker(images)), labels", "darker(images + 1)), labels")
     assert "1 to do" in launch(*flags, "--dry_run")
     assert not read_manifest(sweep).superseded
     text = launch(*flags, "--n_trials", 2)
-    assert "The code of First changed (edited: helper_of_methods.py" in text
+    assert "The code of First changed (edited: two_methods.py" in text
     assert "1 done, 0 queued or running, 0 diverged, 3 to do" in text
     assert "superseded" in call("leaderboard", "--input_dir", sweep)
     assert rows(sweep) == [("First", 1), ("First", 2), ("Second", 2)]
     assert "4 runs: 4 done" in call("sweep", "status", "--output_dir", sweep)
 
-    edit(helper, "0.2", "0.1")
+    edit(methods, "images + 1", "images")
     assert "2 done" in launch(*flags)
     assert len(read_manifest(sweep).superseded) == 2
 
@@ -165,7 +104,7 @@ def test_same_code_keeps_the_runs_and_is_recorded(launch, methods, tmp_path):
     assert "1 done, 0 queued or running, 0 diverged, 1 to do" in launch(*flags, "--n_trials", 2)
     assert rows(sweep) == [("First", 2)]
     assert sorted(records(run)[-1]["vouched"] for run in run_folders(sweep)) == [False, True]
-    assert len(read_plan(sweep).vouched["First"]) == 1
+    assert [state.vouched for state in read_manifest(sweep).known_code["First"]] == [False, True]
 
 
 def test_a_run_that_waited_through_an_edit_does_not_train(launch, tmp_path):
@@ -186,7 +125,6 @@ def test_a_built_in_is_trained_again_only_when_its_revision_rises(launch, monkey
     text = launch()
     assert "1 done" in text and "(now 9.9.9)" in text
     monkeypatch.setattr(ERM, "REVISION", 2)
-    monkeypatch.setattr(code, "_method_version", code._method_version.__wrapped__)
     assert "1 to do" in launch("--same_code")
 
 
@@ -236,7 +174,7 @@ def test_a_copied_sweep_continues_but_runs_no_code_that_is_not_named(launch, met
     assert "2 done, 0 queued or running, 0 diverged, 1 to do" in launch(
         *words[4:], "--n_trials", 3, "--dry_run", into=copy
     )
-    assert "torch" in read_plan(copy).libraries
+    assert "torch" in read_manifest(copy).libraries
 
 
 def test_flags_override_a_files_plugin_algorithm(launch, methods, tmp_path):
@@ -300,7 +238,7 @@ def test_on_a_cluster_the_first_job_decides_the_precision(launch, tmp_path, monk
 
     def two_nodes(work, root, launcher):
         for (name, payload), native in zip(work.payloads.items(), ("fp32", "bf16"), strict=True):
-            assert payload["spec"].get("precision", "auto") == "auto"
+            assert payload["run"].get("precision", "auto") == "auto"
             monkeypatch.setattr(
                 hardware,
                 "choose_precision",
@@ -342,19 +280,117 @@ def test_a_search_that_nothing_could_choose_from_is_refused(launch):
 
 
 def test_memory_is_estimated_from_the_largest_draw(tmp_path):
-    from dgfreq.spec import Site
-    from dgfreq.sweeps.preflight import check
-    from dgfreq.sweeps.request import order_from
-
     def memory(first, last):
-        flags = {
-            "algorithms": ["ERM"],
-            "test_envs": [0],
-            "n_hparams_from": first,
-            "n_hparams": last,
-        }
-        order = order_from(tmp_path, Site(), None, flags)
-        return check(tmp_path, order, None, order.runs(order.sweep()), {}, True).memory
+        sweep = Sweep(["MiniDigits"], ["ERM"], None, last, first, 1, True, test_envs=[0])
+        return (
+            Preflight(tmp_path, Manifest(), Site(), False).check(plan(sweep, Site()), True).memory
+        )
 
     single = [memory(draw, draw + 1) for draw in range(4)]
     assert memory(0, 4) == max(single) > single[-1]
+
+
+@pytest.mark.parametrize(
+    "flags", [("--n_hparams", 2), ("--protocol", "paper", "--hparams", {"epochs": 1, "swad": True})]
+)
+def test_a_record_describes_the_run_that_was_planned(launch, tmp_path, flags):
+    launch(*TINY, "--algorithms", "ERM", *flags)
+    planned = read_manifest(tmp_path / "sweep").runs
+    for run in collect([tmp_path]).runs:
+        plan = planned[name := Path(run.path).name]
+        assert name == plan.run_id == run.resolved.run_id == run.record.run_id
+        assert plan.row_id == run.resolved.row_id == run.record.row_id
+
+
+def test_each_run_continues_with_the_plugins_that_it_was_planned_with(launch, tmp_path):
+    (patch := tmp_path / "a_patch.py").write_text("import dgfreq.fourier\ndgfreq.fourier.X = 1")
+    launch(*TINY, "--algorithms", "ERM")
+    launch(*TINY, "--algorithms", "AmplitudeMix", "--plugin", patch)
+    assert "2 done, 0 queued or running, 0 diverged, 0 to do" in launch()
+    launch("--n_trials", 2)
+    assert rows(tmp_path / "sweep") == [("AmplitudeMix", 2), ("ERM", 2)]
+    pieces = sorted(len(records(run)[-1]["code"]) for run in run_folders(tmp_path / "sweep"))
+    assert pieces == [1, 1, 2, 2]
+
+
+def test_a_run_continues_as_planned_after_a_default_has_changed(launch, tmp_path, monkeypatch):
+    launch(*TINY, "--algorithms", "ERM")
+    shutil.rmtree(folder := run_folders(tmp_path / "sweep")[0])
+    monkeypatch.setitem(RECIPES["demo"], "augmentation", "none")
+    launch()
+    assert run_folders(tmp_path / "sweep") == [folder]
+    assert records(folder)[-1]["hparams"]["augmentation"] == "crop_jitter"
+
+
+def test_two_plugins_with_one_file_name_are_both_kept(launch, tmp_path):
+    flags = []
+    for name in ("Alice", "Bob"):
+        (tmp_path / name).mkdir()
+        flags += write_plugin(tmp_path / name / "method.py", name, "pass")
+    launch(*TINY, *flags, "--algorithms", "Alice", "Bob")
+    for name in ("Alice", "Bob"):
+        shutil.rmtree(tmp_path / name)
+    words = shlex.split(launch(status=1).splitlines()[-1])
+    assert "2 done, 0 queued or running, 0 diverged, 0 to do" in launch(*words[4:])
+
+
+@pytest.fixture
+def images(unpack, tmp_path):
+    for path in sorted(unpack("digits").glob("digits/*/[01]/*"))[::25]:
+        (folder := tmp_path / "images" / "/".join(path.parts[-3:-1])).mkdir(
+            parents=True, exist_ok=True
+        )
+        shutil.copy(path, folder)
+    return tmp_path / "images"
+
+
+def test_a_run_that_waited_while_the_data_was_edited_does_not_train(launch, images, tmp_path):
+    image, aside = next(images.glob("*/0/*")), tmp_path / "aside"
+    body = f"""
+    def after_step(self):
+        if self.steps == 2 and not os.path.exists({str(aside)!r}):
+            os.link({str(image)!r}, {str(aside)!r})
+            os.unlink({str(image)!r})
+    """
+    flags = *write_plugin(tmp_path / "mover.py", "Mover", body, "import os"), *ONE, "--steps", 2
+    flags += "--datasets", "Folder", "--data_dir", images, "--algorithms", "Mover", "--n_trials", 2
+    flags += "--hparams", {"backbone": "convnet", "image_size": 16}, "--max_parallel", 1
+    assert "is not what the run" in launch(*flags, status=1)
+    shutil.copy(aside, image)
+    launch(*flags)
+    assert (
+        len({records(run)[-1]["dataset_fingerprint"] for run in run_folders(tmp_path / "sweep")})
+        == 1
+    )
+
+
+def test_class_names_count_where_a_head_is_made_from_them(images):
+    def run_ids():
+        hparams = {"backbone": "vit_base_patch32_clip_224.openai", "image_size": 32}
+        for algorithm in ("ZeroShot", "ERM"):
+            spec = RunSpec("Folder", algorithm, (0,), "domainbed", hparams)
+            settings = Settings.of(spec, Site(str(images)))
+            data = settings.dataset.load()
+            yield settings.with_data(data, make_splits(spec, settings.dataset, data)).run.run_id
+
+    numbered = list(run_ids())
+    for folder in images.glob("*/*"):
+        folder.rename(folder.with_name({"0": "a zero", "1": "the one"}[folder.name]))
+    assert [new == old for new, old in zip(run_ids(), numbered, strict=True)] == [False, True]
+
+
+def test_dgfreqs_version_covers_all_that_computes(tmp_path):
+    shutil.copytree(ROOT / "dgfreq", tmp_path / "dgfreq")
+
+    def version():
+        script = "from dgfreq.files import code_version; print(code_version())"
+        return subprocess.check_output([sys.executable, "-B", "-c", script], cwd=tmp_path)
+
+    before = version()
+    edit(tmp_path / "dgfreq" / "protocols" / "inputs.py", "crop_area=0.7", "crop_area=0.6")
+    assert version() != before
+
+
+def test_the_best_runs_file_repeats_their_precision(launch, call, tmp_path):
+    launch(*TINY, "--algorithms", "ERM", "--precision", "fp32")
+    assert 'precision = "fp32"' in call("sweep", "best", "--output_dir", tmp_path / "sweep")

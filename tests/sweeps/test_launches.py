@@ -9,7 +9,7 @@ from collections import Counter
 import torch
 from helpers import PLUGIN, TINY, cli, results, run_folders
 
-from dgfreq.reporting.runs import collect
+from dgfreq.runs.collect import collect
 from dgfreq.training import hardware
 
 ONE = (*TINY, "--n_trials", 1, "--test_envs", 0)
@@ -47,7 +47,7 @@ def test_deleting_needs_a_yes_and_keeps_to_the_launchs_flags(
 def tabled(sweep):
     """The states of the runs as the leaderboard has them."""
     found = collect([sweep])
-    return Counter(run.state for run in (*found.runs, *found.incomplete, *found.unrecorded))
+    return Counter(run.state for run in found.runs)
 
 
 def overwrite_the_middle(data):

@@ -36,11 +36,11 @@ def test_it_trains_as_the_papers_do(dataset, steps, every):
 
 def test_each_dataset_gets_its_chosen_values():
     path = ROOT / "sweeps" / "standard_resnet50_chosen.toml"
-    runs = plan(convert(read_toml(path), Sweep, path), lambda _: Site("."))
+    runs = plan(convert(read_toml(path), Sweep, path), Site("."))
     lambdas = {(r.dataset, r.hparams["miro_lambda"]) for r in runs if r.algorithm == "MIRO"}
     assert len(lambdas) == 5 and {("VLCS", 0.01), ("DomainNet", 0.1)} < lambdas
     with pytest.raises(UserError, match="Did you mean 'PACS'"):
-        plan(Sweep(datasets=["PACS"], hparams={"ERM": {"PASC": {"lr": 1}}}), lambda _: Site("."))
+        plan(Sweep(datasets=["PACS"], hparams={"ERM": {"PASC": {"lr": 1}}}), Site("."))
 
 
 def test_the_plan_estimates_its_time_from_earlier_runs(tmp_path):

@@ -13,7 +13,7 @@ from dgfreq.registry import load_plugins
 from dgfreq.spec import Site
 from dgfreq.sweeps.config import Sweep
 from dgfreq.sweeps.plan import describe, plan
-from dgfreq.sweeps.request import order_from
+from dgfreq.sweeps.request import requests_from
 from dgfreq.tasks.config import Launcher, convert, read_toml
 from dgfreq.tasks.slots import make_slots
 from dgfreq.tasks.work import Work
@@ -27,10 +27,10 @@ def starts(gate):
 
 
 def test_the_plan_shows_both_counts():
-    runs = list(plan(Sweep(["PACS"], ["ERM"]), lambda _: Site()))
+    runs = list(plan(Sweep(["PACS"], ["ERM"]), Site()))
     assert "600 runs" in describe(runs)
     assert "240 hold out one domain" in describe(runs)
-    assert len(plan(Sweep(["PACS", "CIFAR10"], ["ERM"], "paper"), lambda _: Site())) == 12 + 3
+    assert len(plan(Sweep(["PACS", "CIFAR10"], ["ERM"], "paper"), Site())) == 12 + 3
 
 
 def test_grids_variants_and_flags():
@@ -40,10 +40,10 @@ def test_grids_variants_and_flags():
         grid={"phama_beta": [0.1, 1.0]},
         variants={"PhaMa": [{}, {"phama_teacher": False}]},
     )  # fmt: skip
-    rows = [spec.hparams for spec in plan(sweep, lambda _: Site())]
+    rows = [spec.hparams for spec in plan(sweep, Site())]
     assert (rows[0], len(rows)) == ({"lr": 0.2}, 5)
     assert rows[-1] == {"lr": 0.1, "mix_eta": 0.5, "phama_beta": 1, "phama_teacher": False}
-    flagged = plan(sweep.overridden(sweep.hparams, {"lr": 0.3, "phama_beta": 2}), lambda _: Site())
+    flagged = plan(sweep.overridden(sweep.hparams, {"lr": 0.3, "phama_beta": 2}), Site())
     assert [(s.hparams["lr"], s.hparams.get("phama_beta")) for s in flagged] == [
         (0.3, None),
         (0.3, 2),
@@ -54,14 +54,14 @@ def test_grids_variants_and_flags():
 def test_naming_some_of_a_files_algorithms_keeps_their_runs(tmp_path):
     text = 'datasets = ["MiniDigits"]\nalgorithms = ["ERM", "PhaMa"]\n[hparams]\nramp_epochs = 1\n'
     (file := tmp_path / "sweep.toml").write_text(text + "lr = 0.1\n[grid]\nmix_eta = [0.1, 1]")
-    orders = (order_from(tmp_path, Site(), file, own) for own in ({}, {"algorithms": ["ERM"]}))
-    whole, part = (order.runs(order.sweep()) for order in orders)
+    requests = (requests_from(tmp_path, Site(), file, f)[0] for f in ({}, {"algorithms": ["ERM"]}))
+    whole, part = (request.runs(request.sweep()) for request in requests)
     assert part == [spec for spec in whole if spec.algorithm == "ERM"]
 
 
 def test_an_absurd_sweep_is_refused_at_once():
     with pytest.raises(UserError, match="1,000,000"):
-        plan(Sweep(["PACS"], ["ERM"], n_trials=10**9), lambda _: Site())
+        plan(Sweep(["PACS"], ["ERM"], n_trials=10**9), Site())
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "sweeps").rglob("*.toml")), ids=lambda p: p.stem)
@@ -74,9 +74,9 @@ def test_shipped_files_are_valid(path, tmp_path):
     for name in "abc":
         (tmp_path / name / "class").mkdir(parents=True)
         (tmp_path / name / "class" / "0.png").touch()
-    site = order_from(tmp_path, Site(str(tmp_path)), path, {}).site
+    site = requests_from(tmp_path, Site(str(tmp_path)), path, {})[0].site
     load_plugins(site.plugins)
-    runs = plan(convert(read_toml(path), Sweep, path), lambda _: site)
+    runs = plan(convert(read_toml(path), Sweep, path), site)
     assert [Settings.of(spec, site) for spec in runs if not spec.hparams_seed]
 
 

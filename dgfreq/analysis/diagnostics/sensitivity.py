@@ -11,28 +11,29 @@ from dgfreq.analysis import panels
 from dgfreq.analysis.base import Colours, Diagnostic, Sweeps
 from dgfreq.registry import DIAGNOSTICS
 from dgfreq.reporting import style
-from dgfreq.reporting.entries import Entry, encode
-from dgfreq.reporting.grouping import Group, dataset_names, group_runs
+from dgfreq.reporting.entries import Entry
+from dgfreq.reporting.grouping import BenchmarkRuns, dataset_names, group_runs
 from dgfreq.reporting.labels import describe, show, title_of
 from dgfreq.reporting.records_by_step import about_run
-from dgfreq.reporting.reported import reported_picks
-from dgfreq.reporting.runs import collect, distinct_names
-from dgfreq.reporting.selection import Pick, own_choice, source_validation
+from dgfreq.reporting.selected import reported_picks
+from dgfreq.reporting.selection import Pick, saved_pick
 from dgfreq.reporting.sheet import Sheet, wrapped
+from dgfreq.runs.collect import collect, distinct_names
+from dgfreq.runs.resolved import encode
 
 _SCORES = {"target_acc": "Target accuracy (%)", "val_acc": "Source validation (%)"}
 
 
 def _scores(pick: Pick) -> dict[str, float]:
-    validation = float(source_validation(pick.run)[pick.at])
-    return {"val_acc": validation, "target_acc": pick.accuracy(pick.run.head.args.test_envs)}
+    validation = float(pick.run.results.validation[pick.at])
+    return {"val_acc": validation, "target_acc": pick.accuracy(pick.run.spec.test_envs)}
 
 
 def _varied(values: list[Any]) -> bool:
     return len(set(map(encode, values))) > 1
 
 
-def _between_rows(dataset: str, group: Group) -> Iterator[dict[str, Any]]:
+def _between_rows(dataset: str, group: BenchmarkRuns) -> Iterator[dict[str, Any]]:
     """The table's own numbers, for each line of rows that differ in one setting alone."""
     picks: dict[Entry, list[Pick]] = defaultdict(list)
     for entry, pick in reported_picks(group):
@@ -56,22 +57,22 @@ def _between_rows(dataset: str, group: Group) -> Iterator[dict[str, Any]]:
                     yield about_run(dataset, group, entry, pick.run) | about | _scores(pick)
 
 
-def _within_searches(dataset: str, group: Group) -> Iterator[dict[str, Any]]:
+def _within_searches(dataset: str, group: BenchmarkRuns) -> Iterator[dict[str, Any]]:
     """Every draw, at its own selected checkpoint."""
     reported = defaultdict(set)
     for entry, pick in reported_picks(group):
-        reported[entry].add(pick.run.head.args.test_envs)
+        reported[entry].add(pick.run.spec.test_envs)
     for entry, targets in reported.items():
-        runs = [run for run in entry.runs if run.head.args.test_envs in targets]
-        if len({run.head.args.hparams_seed for run in runs}) == 1:
+        runs = [run for run in entry.runs if run.spec.test_envs in targets]
+        if len({run.spec.hparams_seed for run in runs}) == 1:
             continue
-        hparams = [run.head.hparams for run in runs]
-        names = [k for k in sorted(hparams[0]) if _varied([own.get(k) for own in hparams])]
+        hparams = [run.record.hparams for run in runs]
+        names = [k for k in sorted(hparams[0]) if _varied([drawn.get(k) for drawn in hparams])]
         for run in runs:
             row = about_run(dataset, group, entry, run) | {"varied_by": "search"}
-            scores = _scores(own_choice(run, last=False))
-            for name in (name for name in names if name not in run.head.by_target):
-                yield row | {"hyperparameter": name, "value": run.head.hparams.get(name)} | scores
+            scores = _scores(saved_pick(run))
+            for name in (name for name in names if name not in run.record.by_target):
+                yield row | {"hyperparameter": name, "value": run.record.hparams.get(name)} | scores
 
 
 def _over_targets(table: pd.DataFrame) -> pd.DataFrame:
@@ -116,7 +117,7 @@ class Sensitivity(Diagnostic):
     NEEDS = "finished runs that vary a hyperparameter, by a [grid] or by --n_hparams 2 or more"
 
     def measure(self, sweeps: Sweeps) -> pd.DataFrame | None:
-        groups, rows = group_runs(collect(sweeps.folders))[0], []
+        groups, rows = group_runs(collect(sweeps.folders).runs)[0], []
         for dataset, group in zip(dataset_names(groups), groups, strict=True):
             rows += [*_between_rows(dataset, group), *_within_searches(dataset, group)]
         if not rows:

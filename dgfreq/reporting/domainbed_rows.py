@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from dgfreq.reporting.entries import Entry, encode, overrides_in, place_of
-from dgfreq.reporting.runs import Run
+from dgfreq.reporting.entries import Entry
+from dgfreq.runs.collect import Run
 from dgfreq.runs.domainbed import LAST_STEP
-from dgfreq.spec import canonical
+from dgfreq.runs.folder import State
+from dgfreq.runs.resolved import encode
+from dgfreq.spec import canonical, overrides_in
 
 # The names under which DomainBed and its forks record the network. No search draws them.
 NETWORK = (
@@ -27,10 +29,6 @@ _BOOKKEEPING = re.compile(
 _BY_TARGET = "by target"
 
 
-def _recorded(run: Run) -> dict[str, Any]:
-    return run.results.fork_settings
-
-
 def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
     if first == second:
         return set()
@@ -38,7 +36,7 @@ def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
 
 
 def differ_in_settings(first: Run, second: Run) -> bool:
-    names = _differing(_recorded(first), _recorded(second))
+    names = _differing(first.record.hparams, second.record.hparams)
     return not all(map(_BOOKKEEPING.fullmatch, names))
 
 
@@ -49,7 +47,7 @@ def _plain(value: Any) -> Any:
 
 def _draw_of(run: Run) -> tuple[int, int]:
     """Runs with the same draw get the same hyperparameters. Draw 0 is the same in all trials."""
-    args = run.head.args
+    args = run.record.args
     return args.hparams_seed, args.trial_seed if args.hparams_seed else 0
 
 
@@ -67,7 +65,7 @@ def _is_drawn(name: str, draws: Collection[Sequence[Mapping[str, Any]]]) -> bool
 
 
 def _follows_the_target(name: str, runs: Iterable[Run]) -> bool:
-    values = {(place_of(run)[1], _plain(_recorded(run).get(name))) for run in runs}
+    values = {(run.spec.test_envs, _plain(run.record.hparams.get(name))) for run in runs}
     return len(values) == len({held for held, _ in values})
 
 
@@ -78,9 +76,9 @@ def _varied(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
     within_a_target: set[str] = set()
     across_targets: set[str] = set()
     for run in runs:
-        settings, draw = _recorded(run), _draw_of(run)
+        settings, draw = run.record.hparams, _draw_of(run)
         by_draw[draw].append(settings)
-        first = first_with_target.setdefault((draw, place_of(run)[1]), settings)
+        first = first_with_target.setdefault((draw, run.spec.test_envs), settings)
         within_a_target |= _differing(first, settings)
         if first is settings and not across_targets.issuperset(settings):
             across_targets |= _differing(by_draw[draw][0], settings)
@@ -96,13 +94,13 @@ def _varied(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
 def _entry(
     members: list[Run], steps: int | None, splitting: Iterable[str], by_target: Iterable[str]
 ) -> Entry:
-    args, first = members[0].head.args, _recorded(members[0])
+    args, first = members[0].record.args, members[0].record.hparams
     shared = {name: value for name, value in first.items() if not _BOOKKEEPING.fullmatch(name)}
-    for other in map(_recorded, members):
+    for other in (run.record.hparams for run in members):
         if not shared.items() <= other.items():
             shared = {name: value for name, value in shared.items() if other.get(name) == value}
     # Without draw 0, a value that all share may still have been drawn.
-    has_defaults = any(not run.head.args.hparams_seed for run in members)
+    has_defaults = any(not run.spec.hparams_seed for run in members)
     free = first.keys() - shared.keys() if has_defaults else first.keys()
 
     chosen = {name: first[name] for name in NETWORK if first.get(name)}
@@ -120,9 +118,7 @@ def _entry(
 
 def _default_steps(runs: Iterable[Run]) -> int | None:
     """DomainBed's default length, if that is what the runs without `--steps` took."""
-    ends = {
-        run.results.steps[-1] for run in runs if run.state == "done" and not run.head.args.steps
-    }
+    ends = {run.results.steps[-1] for run in runs if run.state is State.DONE and not run.spec.steps}
     return LAST_STEP + 1 if ends == {LAST_STEP} else None
 
 
@@ -131,15 +127,15 @@ def domainbed_entries(runs: Sequence[Run]) -> list[Entry]:
     commands: dict[tuple[bytes, int | None], list[Run]] = defaultdict(list)
     default_steps = _default_steps(runs)
     for run in runs:
-        args, settings = run.head.args, _recorded(run)
+        args, settings = run.record.args, run.record.hparams
         network = [settings.get(name) or None for name in NETWORK]
         flags = args.algorithm, args.checkpoint_freq, args.task, overrides_in(args.hparams)
         commands[encode((flags, network)), args.steps or default_steps].append(run)
     entries = []
-    for (_, steps), own in commands.items():
-        splitting, by_target = _varied(own)
+    for (_, steps), alike in commands.items():
+        splitting, by_target = _varied(alike)
         variants: dict[Any, list[Run]] = defaultdict(list)
-        for run in own:
-            variants[tuple(_plain(_recorded(run).get(name)) for name in splitting)].append(run)
+        for run in alike:
+            variants[tuple(_plain(run.record.hparams.get(name)) for name in splitting)].append(run)
         entries += [_entry(members, steps, splitting, by_target) for members in variants.values()]
     return entries

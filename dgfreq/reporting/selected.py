@@ -1,13 +1,13 @@
 """The choices under one rule. Every table makes its cells here, so all carry the same marks."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from dgfreq.reporting.entries import Entry, Held, Trial
-from dgfreq.reporting.grouping import Group
+from dgfreq.reporting.grouping import BenchmarkRuns
 from dgfreq.reporting.labels import definition, describe
-from dgfreq.reporting.layouts import DRAWS, SEEDS, Layout, Target
+from dgfreq.reporting.layouts import DRAWS, SEEDS, Layout, Target, layouts_of
 from dgfreq.reporting.marks import CHANCE, UNEQUAL, Mark
-from dgfreq.reporting.selection import RULES, Pick, choose, source_validation
+from dgfreq.reporting.selection import Pick, SelectionRule, allowed_rules
 from dgfreq.reporting.tables import Cell, Row, Table, average, span
 from dgfreq.runs import domainbed
 
@@ -16,30 +16,30 @@ _CHANCE_MARGIN = 0.05
 
 
 def _at_chance(pick: Pick) -> bool:
-    head = pick.run.head
-    if (chance := head.chance_acc or domainbed.chance(head.args.dataset)) is None:
+    record = pick.run.record
+    if (chance := record.chance_acc or domainbed.chance(record.args.dataset)) is None:
         return False
-    source = source_validation(pick.run)[pick.at]
-    if source != source and head.single_source:  # Its training images are the second domain.
+    source = pick.run.results.validation[pick.at]
+    if source != source and record.single_source:  # Its training images are the second domain.
         source = pick.run.results.inside[-1, 1]
     return source <= chance + _CHANCE_MARGIN * (1 - chance)
 
 
-class Evidence:
+class SelectedRuns:
     """`picks` and `marks` are by row and then by held-out domains."""
 
     def __init__(
         self,
-        group: Group,
+        group: BenchmarkRuns,
         layout: Layout,
-        rule: str,
+        rule: SelectionRule,
         marks_of_runs: Mapping[Entry, Mapping[Held, set[Mark]]],
     ) -> None:
         self.group, self.layout, self.rule = group, layout, rule
         self.entries, self.marks_of_runs = list(layout.planned), marks_of_runs
         sets = dict.fromkeys(target.held for target in layout.targets)
         self.picks: dict[Entry, dict[Held, dict[Trial, Pick]]] = {
-            entry: {held: choose(entry, held, rule) for held in sets} for entry in self.entries
+            entry: {held: rule.choose(entry, held) for held in sets} for entry in self.entries
         }
         self.marks: dict[Entry, dict[Held, set[Mark]]] = {entry: {} for entry in self.entries}
         for held in sets:
@@ -51,7 +51,7 @@ class Evidence:
     def _marks(self, entry: Entry, held: Held, most_draws: int) -> set[Mark]:
         of_runs = self.marks_of_runs[entry]
         marks, picks = set(of_runs.get(held, ())), self.picks[entry][held].values()
-        if self.rule == "leave_one_out" and held in entry.held_sets:
+        if self.rule.needs_pairs and held in entry.held_sets:
             for pair in of_runs:
                 if len(pair) == 2 and held[0] in pair:
                     marks |= of_runs[pair]
@@ -82,26 +82,26 @@ class Evidence:
         precision = None if entry.by_domainbed else entry.settings.get("precision")
         code = describe(dict(sorted(entry.code.items()))) or None
         row = Row(entry.label, entry.algorithm, cells, precision=precision, code=code)
-        if entry.superseded or self.group.example.head.probe:
+        if entry.superseded or self.group.example.record.probe:
             row.contest = None
         if entry.name:
             row.definition = definition(entry)
         return row
 
     def table(self, kind: str, what: str, columns: Iterable[str], rows: list[Row]) -> Table:
-        benchmark, head = self.group.benchmark, self.group.example.head
+        benchmark, record = self.group.benchmark, self.group.example.record
         name = self.group.dataset_title
         dataset = name if benchmark.dataset == "Folder" else benchmark.dataset
-        if head.partial_data:
+        if record.partial_data:
             name += " (partial data)"
-        if head.probe:
+        if record.probe:
             name += " (probe)"
         setting = {"protocol": benchmark.protocol, "split": benchmark.split}
         setting |= {k: v for k, v in self.group.shared.items() if k not in setting}
         if benchmark.fingerprint:
             setting["data"] = benchmark.fingerprint[:8]
-        title = f"{name}: {what}{self.layout.what}, by {RULES[self.rule]}"
-        about = dataset, benchmark.protocol, self.rule, title, describe(setting)
+        title = f"{name}: {what}{self.layout.what}, by {self.rule}"
+        about = dataset, benchmark.protocol, self.rule.name, title, describe(setting)
         return Table(kind, *about, list(columns), rows)
 
 
@@ -113,3 +113,15 @@ def seeds_and_draws(cells: Sequence[Cell]) -> dict[str, Cell]:
         SEEDS: Cell(text=seeds[0] if len(set(seeds)) == 1 else "/".join(seeds)),
         DRAWS: Cell(text=draws),
     }
+
+
+def reported_picks(
+    group: BenchmarkRuns, rule: SelectionRule | None = None
+) -> Iterator[tuple[Entry, Pick]]:
+    """Each current row's choice for each target and trial, under `rule` or the usual one."""
+    rule = rule or allowed_rules(group.example)[0]
+    for layout in layouts_of(group):
+        for entry, targets in layout.planned.items():
+            if not entry.superseded and (layout.holds_out_one or not rule.needs_pairs):
+                for held in dict.fromkeys(target.held for target in targets):
+                    yield from ((entry, pick) for pick in rule.choose(entry, held).values())
