@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dgfreq.errors import Interrupted, UserError
+from dgfreq.errors import Interrupted, Restart, UserError
 from dgfreq.protocols import PROTOCOLS
 from dgfreq.registry import locate_plugins
 from dgfreq.spec import PRECISIONS, Site
@@ -31,6 +31,10 @@ def command(body: Main) -> Callable[..., int]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except (UserError, OSError) as error:
+            # A caller that gave its own arguments must not have its process replaced.
+            if isinstance(error, Restart) and argv in (None, sys.argv[2:]):
+                sys.stdout.flush()
+                os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
             print(f"error: {error}", file=sys.stderr)
             return 1
         except UnicodeEncodeError as error:

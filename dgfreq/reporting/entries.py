@@ -103,13 +103,22 @@ def _entry(members: list[Run], reads: dict[str, str]) -> Entry:
     )
 
 
+def _large_images(run: Run) -> str:
+    """Releases store large images differently, so the same files can give other pixels."""
+    count = run.record.downscaled_images
+    return f"{count} {run.record.downscaling}" if count else "whole"
+
+
 def _by_reads(members: list[Run]) -> Iterator[Entry]:
-    """Runs of one version may have read other contents from a file or variable, in two sweeps."""
+    """Runs of one version may have read other contents from a file or variable, or other pixels."""
     found = {read for run in members if not run.record.vouched for read in run.record.reads.items()}
     differing = sorted(k for k, count in Counter(name for name, _ in found).items() if count > 1)
-    rows = defaultdict(list)
+    if len({_large_images(run) for run in members if run.has_records}) > 1:
+        differing.append("large images")
+    rows, newest = defaultdict(list), max(members, key=lambda run: run.record.format_version)
     for run in members:
-        reads = run.record.reads
+        pixels = _large_images(run if run.has_records else newest)
+        reads = run.record.reads | {"large images": pixels}
         rows[tuple((name, reads[name]) for name in differing if name in reads)].append(run)
     return (_entry(runs, dict(reads)) for reads, runs in rows.items())
 

@@ -94,6 +94,7 @@ class Record(msgspec.Struct, gc=False):
         code_version: dgfreq's release, and a hash of its source.
         resumed_from: the other code under which earlier steps of the run were made.
         dataset_title: what tables call the data, such as the name of a user's folder.
+        downscaled_images, downscaling: how many images were stored smaller, and in which way.
         caveats: what a reader should know of the data, as one short sentence per kind of caveat.
     """
 
@@ -138,6 +139,7 @@ class Record(msgspec.Struct, gc=False):
     split: str = ""
     chance_acc: float | None = None
     downscaled_images: int = 0
+    downscaling: str = "resized"
     single_source: bool = False
     partial_data: bool = False
     probe: bool = False

@@ -127,6 +127,7 @@ def description(
         split=info.split,
         chance_acc=float(np.bincount(sources).max() / len(sources)),
         downscaled_images=experiment.data.downscaled,
+        downscaling="decoded smaller",
         single_source=dataset.SINGLE_SOURCE,
         partial_data=experiment.data.partial,
         probe=dataset.PROBE,

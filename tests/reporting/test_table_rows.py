@@ -18,6 +18,18 @@ def save_manifest(sweep, runs, **standing):
     Manifest(runs=runs, **standing).save(sweep)
 
 
+def test_runs_that_stored_large_images_differently_never_share_a_cell(tmp_path):
+    write_ours(tmp_path, accuracy=0.6, format_version=2, downscaled_images=9)
+    write_ours(tmp_path, accuracy=0.7, trial=1, format_version=2)
+    write_ours(tmp_path, accuracy=0.8, trial=2, downscaled_images=9, downscaling="decoded smaller")
+    write_ours(tmp_path, accuracy=0.7, trial=3, downscaling="decoded smaller")
+    assert {row: text[:4] for row, text in column(cells(tmp_path), "A").items()} == {
+        "ERM (large images=9 resized)": "60.0",
+        "ERM (large images=whole)": "70.0",
+        "ERM (large images=9 decoded smaller)": "80.0",
+    }
+
+
 def test_spelling_does_not_split_a_row(tmp_path):
     write_ours(tmp_path, accuracy=0.6)
     write_ours(tmp_path, accuracy=0.8, trial=1, fixed={"normalization": "imagenet", "decay": 0})

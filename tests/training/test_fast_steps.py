@@ -15,6 +15,7 @@ from helpers import (
     ROOT,
     TINY,
     assert_same_run,
+    cli,
     records,
     run_folders,
     stop_at,
@@ -242,6 +243,14 @@ def test_a_failure_restarts_the_run_and_is_remembered_for_its_sweep(call, tmp_pa
     assert ["is off by 100%" in records(run)[-1]["fallback"] for run in runs] == [True, True]
     starts = sorted((run / "out.txt").read_text().count("hparams:") for run in runs)
     assert starts == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_train_command_restarts_itself(tmp_path):
+    (plugin := tmp_path / "broken.py").write_text(BROKEN_COMPILER)
+    flags = "--plugin", plugin, "--steps", 2, "--compile", "on", "--output_dir", tmp_path / "run"
+    assert "takes plain steps" in cli(*TRAIN, *flags).stdout
+    assert records(tmp_path / "run")[-1]["step_mode"] == "plain"
 
 
 def test_without_room_for_a_graph_records_say_plain(call, tmp_path, monkeypatch):
