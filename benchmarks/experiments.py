@@ -47,7 +47,7 @@ def experiment(
 def loop(setting: Setting, run: Experiment, steps: int) -> Work:
     """The trainer's steps: fetching, augmenting, updating and logging."""
     (folder := setting.new_folder()).mkdir()
-    info = identity.started(run.settings, Site(), run.splits.fingerprint, run.precision)
+    info = identity.started(run.settings.run, run.settings, None)
     trainer, counter = (
         Trainer(run, RunFolder(folder), Site(), False, info, logging.Logger("")),
         itertools.count(),

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -42,7 +42,7 @@ def _fallback_file(folder: RunFolder, experiment: Experiment, compiled: bool) ->
 
 
 def train(
-    make: Callable[[], Experiment],
+    experiment: Experiment,
     folder: RunFolder,
     site: Site,
     stop: StopFlag,
@@ -50,7 +50,6 @@ def train(
     echo: bool,
     peers: int,
 ) -> None:
-    experiment = make()
     if site.compile != "auto" or not folder.checkpoint("resume").exists():
         info.compiled = site.compile == "on"
     fallback_file = _fallback_file(folder, experiment, info.compiled)

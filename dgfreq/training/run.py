@@ -110,11 +110,10 @@ def train_run(
             info.vouched |= bool(planned and planned.vouched)
             hardware.tune(device)
             settings = today.with_run(info)
-            make = functools.partial(Experiment, settings, data, device, info.precision, splits)
             with _noting_reads(today, info, folder, planned):
-                attempt.train(
-                    make, folder, site, stop, info, not planned, planned.peers if planned else 1
-                )
+                experiment = Experiment(settings, data, device, info.precision, splits)
+                peers = planned.peers if planned else 1
+                attempt.train(experiment, folder, site, stop, info, not planned, peers)
         for leftover in (folder.checkpoint("resume"), folder.failure, *path.glob(".*.tmp")):
             leftover.unlink(missing_ok=True)
 

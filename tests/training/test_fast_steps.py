@@ -253,6 +253,18 @@ def test_the_train_command_restarts_itself(tmp_path):
     assert records(tmp_path / "run")[-1]["step_mode"] == "plain"
 
 
+@pytest.mark.slow
+def test_the_gpu_benchmarks_steps_still_run(tmp_path):
+    code = f"""
+from pathlib import Path
+from benchmarks import accelerated, harness
+setting = harness.Setting(*[None] * 6, "cpu", False, 1, Path({str(tmp_path)!r}))
+hparams = dict(backbone="convnet", image_size=16, batch_size=2)
+accelerated._steps(setting, accelerated._noise_as_pacs(setting), "Plugin", hparams)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_without_room_for_a_graph_records_say_plain(call, tmp_path, monkeypatch):
     graphs_on_cpu.install(monkeypatch)
     free = iter([0, 9])
