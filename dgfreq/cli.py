@@ -67,6 +67,14 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+class _SetsHparams(argparse.Action):
+    """`--select_by` is short for a key of `--hparams`, whichever of them comes first."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        setattr(args, self.dest, value)
+        args.hparams = (args.hparams or {}) | given(args, ["select_by"])
+
+
 def absolute_path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
@@ -111,7 +119,9 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     add("--protocol", choices=PROTOCOLS, help="default: domainbed; paper for single-source data")
-    add("--hparams", type=json_object, metavar="JSON", help="hyperparameters to fix")
+    fix = functools.partial(add, action=_SetsHparams)
+    fix("--hparams", type=json_object, metavar="JSON", help="hyperparameters to fix")
+    fix("--select_by", metavar="METRIC", help="chooses checkpoints and draws (default: accuracy)")
     add("--steps", type=int, help="number of updates (default: the protocol's)")
     add("--checkpoint_freq", type=int, help="evaluate every N steps (default: the protocol's)")
     add("--holdout_fraction", type=float, help="share of each domain kept for validation")

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from dgfreq import cli
+from dgfreq.registry import load_plugins
 from dgfreq.reporting import FORMATS, KINDS, RULES, leaderboard, print_board
 
 
@@ -22,7 +23,9 @@ def main(argv: Sequence[str] | None) -> int:
         help="a whole document, as in DomainBed; --format latex gives tables to \\input",
     )
     add("--selection", nargs="+", choices=RULES, help="default: every rule that the records allow")
-    add("--tables", nargs="+", choices=[*KINDS, "all"], help="default: all but the last three")
+    add("--tables", nargs="+", choices=[*KINDS, "all"], help="default: all but the last four")
+    add("--metric", help="what the tables show, such as macro_f1 (default: the data's own)")
+    add("--p_values", action="store_true", help="write each difference's p-value beside it")
     add("--baseline", help="the algorithm or row to compare with (default: ERM)")
     add("--published", action="store_true", help="add the papers' figures, marked as quoted")
     add(
@@ -32,11 +35,15 @@ def main(argv: Sequence[str] | None) -> int:
         metavar="OUT",
         help="add the indicators in this output folder of `analyze` (default: each sweep's)",
     )
+    cli.add_plugin_flag(parser)
     args = parser.parse_args(argv)
 
+    load_plugins(args.plugins or ())
     kinds = KINDS if "all" in (args.tables or ()) else args.tables
     board = leaderboard(
-        args.input_dir, args.selection, kinds, args.baseline, args.published, args.diagnostics
+        *(args.input_dir, args.selection, kinds, args.baseline, args.published, args.diagnostics),
+        metric=args.metric,
+        p_values=args.p_values,
     )
     print_board(board, args.format)
     return 0 if board.tables else 1

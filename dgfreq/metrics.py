@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from dgfreq.errors import UserError
-from dgfreq.registry import Registry
+from dgfreq.registry import METRICS
 
-METRICS = Registry("metric", "dgfreq.metrics")
 # With more classes than this, a run does not store every probability.
 MOST_STORED_CLASSES = 100
 _CALIBRATION_BINS = 15
@@ -94,6 +93,10 @@ class Metric:
     def digits(self) -> int:
         return 1 if self.PERCENT else 3
 
+    @property
+    def heading(self) -> str:
+        return f"{self.TITLE} (%)" if self.PERCENT else self.TITLE
+
     def text(self, value: float) -> str:
         return f"{self.scale * value:.{self.digits}f}"
 
@@ -158,12 +161,12 @@ class Auroc(Metric):
     NAME, TITLE = "auroc", "AUROC"
 
     def __call__(self, predictions: Predictions) -> float:
+        if len(present := np.unique(predictions.labels)) < 2:
+            return math.nan
         areas = []
-        for label in np.unique(predictions.labels):
+        for label in present:
             scores, is_positive = predictions.all_classes()[:, label], predictions.labels == label
             positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
-            if not len(negatives):
-                return math.nan
             # The share of pairs that are in the right order. A tie counts as half.
             beaten = [np.searchsorted(negatives, positives, side) for side in ("left", "right")]
             areas.append(np.mean(beaten) / len(negatives))

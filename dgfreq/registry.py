@@ -38,7 +38,7 @@ def _home(cls: type) -> str:
 
 
 class Registry:
-    """Classes by name. A plugin adds to `ALGORITHMS`, `DATASETS`, `CALLBACKS` or `DIAGNOSTICS`.
+    """Classes by name: `ALGORITHMS`, `DATASETS`, `METRICS`, `CALLBACKS` and `DIAGNOSTICS`.
 
     The built-in classes are imported from the module `home` on first use.
     """
@@ -95,7 +95,8 @@ ALGORITHMS = Registry("algorithm", "dgfreq.algorithms", in_domainbed=True)
 DATASETS = Registry("dataset", "dgfreq.datasets", in_domainbed=True)
 CALLBACKS = Registry("callback", "dgfreq.training.callbacks")
 DIAGNOSTICS = Registry("diagnostic", "dgfreq.analysis.diagnostics")
-REGISTRIES = (ALGORITHMS, DATASETS, CALLBACKS, DIAGNOSTICS)
+METRICS = Registry("metric", "dgfreq.metrics")
+REGISTRIES = (ALGORITHMS, DATASETS, CALLBACKS, DIAGNOSTICS, METRICS)
 
 
 def bridge(module: str) -> Any:

@@ -13,6 +13,7 @@ from dgfreq.errors import UserError
 from dgfreq.files import lock_on, write_bytes, write_json
 from dgfreq.networks.modes import set_precision
 from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.predictions import CHECKPOINTS, write_predictions
 from dgfreq.runs.resolved import RunInfo
 from dgfreq.signals import StopFlag
 from dgfreq.spec import Site
@@ -22,7 +23,7 @@ from dgfreq.training import checkpoints, hardware, reference
 from dgfreq.training.ensemble import Ensemble
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.identity import description
-from dgfreq.training.scores import measure, refit_batch_norm
+from dgfreq.training.scores import evaluate, refit_batch_norm, selection_score, to_store
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import stored_splits
 
@@ -80,7 +81,8 @@ def _average(
 
     def validation(weights: Weights, count: int) -> float:
         install(weights, count)
-        return measure(experiment, stop, last=False, targets=False)["val_acc"]
+        scores, _ = evaluate(experiment, stop, last=False, targets=False)
+        return selection_score(experiment, scores)
 
     first = checkpoints.read(files[0])
     install(first["weights"], 1)
@@ -126,7 +128,9 @@ def run_task(payload: Any, site: Site, path: Path, stop: StopFlag) -> None:
         else:
             files = _average(experiment, files, method == "greedy", stop)
             contents = checkpoints.model_contents(experiment, last_step)
-        scores = measure(experiment, stop, last=True)
+        scores, predictions = evaluate(experiment, stop, last=True)
+        for name in CHECKPOINTS:
+            write_predictions(path, name, to_store(experiment, predictions, last_step))
         record = msgspec.structs.replace(
             about,
             step=last_step,

@@ -21,7 +21,7 @@ METHODS = ("weights", "greedy", "ensemble")
 
 
 def _validation(run: Run) -> float:
-    return float(run.results.validation[saved_pick(run).at])
+    return float(run.results.selecting.validation[saved_pick(run).at])
 
 
 def _problem(runs: list[Run], method: str) -> str:

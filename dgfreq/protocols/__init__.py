@@ -72,7 +72,8 @@ class Protocol:
         space = COMMON | search
         for name, value in defaults.items():
             space[name] = dataclasses.replace(space[name], default=value)
-        return space | {"recipe": choice} | dataset.space()
+        select_by = Fixed(default=dataset.metric, doc="The metric by which validation selects.")
+        return space | {"recipe": choice, "select_by": select_by} | dataset.space()
 
 
 DOMAINBED = Protocol(

@@ -1,13 +1,15 @@
-"""The main tables: accuracy on each held-out domain, and on each dataset, with their means."""
+"""The main tables: a metric on each held-out domain, and on each dataset, with their means."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from dgfreq.metrics import metric_named
+from dgfreq.protocols import protocol_named
 from dgfreq.reporting.comparison import baseline_notes, baseline_of, difference_cell
 from dgfreq.reporting.layouts import DRAWS, SEEDS
 from dgfreq.reporting.marks import listed
 from dgfreq.reporting.selected import SelectedRuns, seeds_and_draws
-from dgfreq.reporting.tables import Cell, Row, Table, average, paired_difference
+from dgfreq.reporting.tables import Cell, Row, Table, as_one_family, average, paired_difference
 
 
 class Line(NamedTuple):
@@ -53,12 +55,24 @@ def fill_table(
             cell = row.cells[heading] = difference_cell(mean(row, common), mean(other, common))
             if cell.difference and len(common) < len(parts):
                 cell.text += f" on {', '.join(common)}"
+    # Each part's differences, which CSV and JSON have, are a family apart from the summaries.
+    for family in (parts, *([name] for name in (*means, heading) if name not in parts)):
+        as_one_family(row.cells[name] for row in table.rows for name in family)
 
 
 def _notes(selected: SelectedRuns, table: Table) -> list[str]:
     notes, runs = [], [run for entry in selected.entries for run in entry.runs]
     cells = [row.cells[target.name] for row in table.rows for target in selected.layout.targets]
-    if any(cell.mean is None and not cell.marks for cell in cells):
+    lacking = selected.lacking
+    if older := {run.record.acc_metric for run in lacking if run.record.format_version < 3}:
+        had = " or ".join(sorted(older)).replace("_", " ")
+        notes.append(f"Runs of DomainBed or of dgfreq before 0.3 have {had} only, so are left out.")
+    elif lacking:
+        notes.append(
+            f"Some runs are left out: {selected.metric.TITLE} is not defined on their target, or "
+            "they neither recorded it nor kept predictions of that step."
+        )
+    elif any(cell.mean is None and not cell.marks for cell in cells):
         needed = "alone and with each other" if selected.rule.needs_pairs else "alone"
         what = f"that domain {needed}" if selected.layout.holds_out_one else "those domains"
         notes.append(f"A dash needs finished runs that hold out {what}.")
@@ -80,7 +94,7 @@ def accuracy_table(selected: SelectedRuns, baseline: str) -> Table:
     layout, lines, baselines = selected.layout, [], {}
     planned = {entry: [t.name for t in targets] for entry, targets in layout.planned.items()}
     for entry in selected.entries:
-        cells = {target.name: selected.accuracy(entry, [target]) for target in layout.targets}
+        cells = {target.name: selected.score(entry, [target]) for target in layout.targets}
         row, other = selected.row(entry, cells), baseline_of(entry, selected.entries, baseline)
         if other and other is not entry and not selected.group.example.record.probe:
             baselines[entry], row.baseline = other, other.label
@@ -90,7 +104,12 @@ def accuracy_table(selected: SelectedRuns, baseline: str) -> Table:
     # A mean for each set of targets that some row was planned with.
     sets = sorted(set(layout.planned.values()), key=lambda targets: (-len(targets), targets))
     means = {layout.summary_name(targets): [t.name for t in targets] for targets in sets}
-    table = selected.table("accuracy", "accuracy (%)", [], [])
+    table = selected.table("accuracy", selected.metric.heading, [], [])
     fill_table(table, lines, [target.name for target in layout.targets], means, baseline)
+    worst = metric_named("worst_group")
+    if protocol_named(table.protocol).data_gives_roles and table.metric != worst.NAME:
+        table.columns.insert(len(table.plotted), "Worst group")
+        for entry, row in zip(selected.entries, table.rows, strict=True):
+            row.cells["Worst group"] = selected.score(entry, layout.targets, worst)
     table.notes = [*_notes(selected, table), *baseline_notes(baselines, selected.entries)]
     return table

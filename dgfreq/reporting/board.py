@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dgfreq.errors import UserError, counted, suggest
+from dgfreq.metrics import metric_named
+from dgfreq.registry import METRICS
 from dgfreq.reporting import details
 from dgfreq.reporting.accuracy import accuracy_table
 from dgfreq.reporting.comparison import differences
@@ -15,7 +17,7 @@ from dgfreq.reporting.overall import DatasetResults, overall_tables
 from dgfreq.reporting.published import add_published
 from dgfreq.reporting.selected import SelectedRuns
 from dgfreq.reporting.selection import RULES, SelectionRule, allowed_rules
-from dgfreq.reporting.tables import Leaderboard, statistics_note
+from dgfreq.reporting.tables import Leaderboard, show_p_values, statistics_note
 from dgfreq.runs.collect import collect
 
 _DETAILS = {
@@ -23,6 +25,7 @@ _DETAILS = {
     "mce": details.mce,
     "ablation": details.ablation,
     "sources": details.sources,
+    "classes": details.classes,
     "differences": differences,
     "choices": details.choices,
     "cost": details.cost,
@@ -65,13 +68,19 @@ def _tables_of(
     baseline: str,
     indicators: Indicators | None,
     published: bool,
+    metric: str | None,
 ) -> tuple[Leaderboard, list[DatasetResults]]:
     board, marks, results = Leaderboard([], []), marks_of_runs(group), []
+    usual = group.example.record.table_metric
+    if not metric and usual != "accuracy" and usual not in METRICS.names():
+        board.notes.append(f"To see {usual}, give the --plugin that defines it.")
+        usual = "accuracy"
+    shown = metric_named(metric or usual)
     for layout in layouts_of(group):
         its_rules, notes = _rules_for(group, layout, rules)
         board.notes += notes
         for rule in its_rules:
-            selected, first = SelectedRuns(group, layout, rule, marks), rule == its_rules[0]
+            selected, first = SelectedRuns(group, layout, rule, marks, shown), rule == its_rules[0]
             main = accuracy_table(selected, baseline)
             if "accuracy" in kinds:
                 board.tables.append(main)
@@ -101,16 +110,20 @@ def leaderboard(
     baseline: str | None = None,
     published: bool = False,
     diagnostics: str | Path | bool | None = None,
+    metric: str | None = None,
+    p_values: bool = False,
 ) -> Leaderboard:
     """The tables of one or more sweeps.
 
     Args:
         rules: keys of `RULES`, or "usual" for the protocol's own; by default all that apply.
-        kinds: some of `KINDS`; by default all but differences, choices and cost.
+        kinds: some of `KINDS`; by default all but classes, differences, choices and cost.
         baseline: an algorithm or a row's label; by default ERM, where it has run.
         published: add the papers' figures.
         diagnostics: an output folder of `dgfreq analyze`, whose indicators become columns. True
             means each sweep's own.
+        metric: what the tables show; by default the data's own, which is usually accuracy.
+        p_values: write each difference's p-value, adjusted for their number, beside it.
     """
     # The table of datasets is worth showing unasked only if there are several.
     fewest_datasets = 1 if kinds and set(kinds) != set(KINDS) else 2
@@ -135,13 +148,15 @@ def leaderboard(
     results = []
     for group in groups:
         board, its_results = _tables_of(
-            group, rules, kinds, baseline or "ERM", indicators, published
+            group, rules, kinds, baseline or "ERM", indicators, published, metric
         )
         tables += board.tables
         notes += board.notes
         results += its_results
     if "overall" in kinds:
         tables += overall_tables(results, baseline or "ERM", fewest_datasets)
+    for table in tables if p_values else ():
+        show_p_values(table)
     if published and not any(row.quoted for table in tables for row in table.rows):
         notes.append("No published figures match these datasets, protocols and backbones.")
     if not (tables or notes):

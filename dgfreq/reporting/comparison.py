@@ -7,7 +7,7 @@ from dgfreq.reporting.labels import code_settings
 from dgfreq.reporting.layouts import DRAWS, SEEDS
 from dgfreq.reporting.marks import UNEQUAL, listed
 from dgfreq.reporting.selected import SelectedRuns
-from dgfreq.reporting.tables import Cell, Row, Table, paired_difference, span
+from dgfreq.reporting.tables import Cell, Row, Table, as_one_family, paired_difference, span
 
 
 def _disagreements(entry: Entry, other: Entry) -> list[str]:
@@ -52,7 +52,7 @@ def baseline_of(entry: Entry, entries: Sequence[Entry], baseline: str) -> Entry 
 
 def difference_cell(cell: Cell, baseline: Cell) -> Cell:
     if gap := paired_difference(cell, baseline):
-        return Cell(text=str(gap), marks=gap.marks, draws=cell.draws, difference=gap)
+        return Cell(text="", marks=gap.marks, draws=cell.draws, difference=gap, digits=cell.digits)
     return Cell(marks={*cell.marks, *baseline.marks} - {UNEQUAL})
 
 
@@ -92,6 +92,12 @@ def differences(selected: SelectedRuns, main: Table) -> Iterator[Table]:
             rows[-1].label, rows[-1].baseline = f"{row.label} - {row.baseline}", row.baseline
     if rows:
         columns = [*main.plotted, SEEDS, DRAWS]
-        table = selected.table("differences", "paired differences (points)", columns, rows)
+        metric = selected.metric
+        what = (
+            "paired differences" if metric.NAME == "accuracy" else f"differences in {metric.TITLE}"
+        )
+        what += " (points)" if metric.PERCENT else ""
+        table = selected.table("differences", what, columns, rows)
+        as_one_family(table.cells())
         table.notes += main.notes
         yield table

@@ -1,14 +1,18 @@
-"""The other tables: bands, corruptions, ablations, choices and cost."""
+"""The other tables: bands, corruptions, ablations, classes, choices and cost."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
+
+from dgfreq.metrics import mean_by
 from dgfreq.reporting.labels import describe, rounded, show, value_of
 from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS, Target, column_names
 from dgfreq.reporting.selected import SelectedRuns, seeds_and_draws
 from dgfreq.reporting.selection import Pick
-from dgfreq.reporting.tables import Cell, Table
+from dgfreq.reporting.tables import Cell, Row, Table
 from dgfreq.runs.collect import Run, distinct_names
 from dgfreq.runs.record import Record
 
@@ -32,6 +36,7 @@ def _test_sets(
         rows.append(selected.row(entry, cells | seeds_and_draws(list(cells.values()))))
     table = selected.table(kind, what, [*columns, SEEDS, DRAWS], rows)
     table.plotted = table.ranked = columns
+    table.lower_is_better = kind == "mce"
     if any(row.cells[name].mean is None for row in rows for name in columns):
         table.notes.append("A dash was not measured.")
     yield table
@@ -78,7 +83,9 @@ def ablation(selected: SelectedRuns, main: Table) -> Iterator[Table]:
             cells = {name: Cell(text=texts[number]) for name, texts in varied.items()}
             lines.append(selected.row(entry, cells | {c: rows[entry].cells[c] for c in results}))
             lines[-1].baseline = rows[entry].baseline
-        table = selected.table("ablation", f"{algorithm} ablation", [*varied, *results], lines)
+        what = f"{algorithm} ablation"
+        what += "" if selected.metric.NAME == "accuracy" else f" in {selected.metric.heading}"
+        table = selected.table("ablation", what, [*varied, *results], lines)
         table.ranked = results
         yield table
 
@@ -93,20 +100,55 @@ def sources(selected: SelectedRuns, main: Table) -> Iterator[Table]:
         (source,) = (name for env, name in enumerate(names) if env not in held)
         unseen = [Target(names[env], held, (env,)) for env in held]
         for entry in (entry for entry in selected.entries if held in entry.held_sets):
-            cells = {target.name: selected.accuracy(entry, [target]) for target in unseen}
+            cells = {target.name: selected.score(entry, [target]) for target in unseen}
             cells |= seeds_and_draws(list(cells.values()))
-            cells |= {source: Cell(text=""), AVERAGE: selected.accuracy(entry, unseen)}
+            cells |= {source: Cell(text=""), AVERAGE: selected.score(entry, unseen)}
             rows.append(row := selected.row(entry, cells))
             row.label += f" from {source}"
             row.contest = None if row.contest is None else source
     table = selected.table("sources", "", [*names, AVERAGE, SEEDS, DRAWS], rows)
-    table.title = f"{table.dataset}: accuracy (%) by source and target, by {selected.rule}"
+    what = f"{selected.metric.heading} by source and target"
+    table.title = f"{table.dataset}: {what}, by {selected.selection}"
     table.ranked = [*names, AVERAGE]
     yield table
 
 
+def classes(selected: SelectedRuns, main: Table) -> Iterator[Table]:
+    """Each class's accuracy on each target, from the stored predictions."""
+
+    @functools.cache
+    def recalls(pick: Pick, envs: tuple[int, ...]) -> dict[str, float]:
+        if not (stored := pick.predictions()):
+            return {}
+        tested = stored.predictions[np.isin(stored.envs, envs)]
+        names = [stored.names.classes[label] for label in np.unique(tested.labels)]
+        columns = [f"{name} (class)" if name in (SEEDS, DRAWS) else name for name in names]
+        return dict(zip(columns, 100 * mean_by(tested.labels, tested.correct), strict=True))
+
+    def reader(name: str, target: Target) -> Callable[[Pick], float | None]:
+        return lambda pick: recalls(pick, target.envs).get(name)
+
+    rows: list[Row] = []
+    columns: dict[str, None] = {}
+    for target in selected.layout.targets:
+        picks = (pick for row in selected.picks.values() for pick in row[target.held].values())
+        names = dict.fromkeys(name for pick in picks for name in recalls(pick, target.envs))
+        columns |= names
+        for entry in selected.entries if names else ():
+            cells = {c: selected.cell(entry, target.held, reader(c, target)) for c in names}
+            rows.append(row := selected.row(entry, cells | seeds_and_draws(list(cells.values()))))
+            row.label += f" on {target.name}"
+            row.contest = None if row.contest is None else target.name
+    if rows:
+        table = selected.table("classes", "accuracy (%) by class", [*columns, SEEDS, DRAWS], rows)
+        table.ranked = list(columns)
+        yield table
+
+
 def choices(selected: SelectedRuns, main: Table) -> Iterator[Table]:
-    columns = ["Domain", "Trial", "Draw", DRAWS, "Step", "Accuracy", "Run", "Drawn values"]
+    metric = selected.metric
+    score = metric.TITLE[0].upper() + metric.TITLE[1:]
+    columns = ["Domain", "Trial", "Draw", DRAWS, "Step", score, "Run", "Drawn values"]
     folders = distinct_names(run.path for entry in selected.entries for run in entry.runs)
     rows = []
     for entry in selected.entries:
@@ -118,7 +160,7 @@ def choices(selected: SelectedRuns, main: Table) -> Iterator[Table]:
             marks = selected.marks[entry][target.held]
             picks = selected.picks[entry][target.held].values()
             if marks and not picks:
-                empty = {"Domain": Cell(text=target.name), "Accuracy": Cell(marks=marks)}
+                empty = {"Domain": Cell(text=target.name), score: Cell(marks=marks)}
                 rows.append(selected.row(entry, empty))
             for env, pick in ((env, pick) for env in target.envs for pick in picks):
                 record, domain = pick.run.record, selected.group.domains[env]
@@ -133,7 +175,9 @@ def choices(selected: SelectedRuns, main: Table) -> Iterator[Table]:
                     "Drawn values": describe(values),
                 }
                 cells = {column: Cell(text=str(text)) for column, text in texts.items()}
-                cells["Accuracy"] = Cell(100 * pick.accuracy([env]), marks=marks, picks=[pick])
+                value = metric.scale * pick.value(metric, env)
+                known = None if math.isnan(value) else value
+                cells[score] = Cell(known, marks=marks, digits=metric.digits, picks=[pick])
                 rows.append(selected.row(entry, cells))
     yield selected.table("choices", "chosen runs and checkpoints", columns, rows)
 

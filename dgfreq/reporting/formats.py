@@ -21,6 +21,7 @@ _FIELDS = (
     *("table", "dataset", "protocol", "selection", "setting", "row", "algorithm", "column"),
     *("mean", "stderr", "seeds", "baseline", "difference", "difference_low", "difference_high"),
     *("quoted", "flags", "text", "draws_min", "draws_max", "difference_flags", "precision", "code"),
+    *("metric", "select_by", "p", "adjusted_p", "comparisons"),
 )
 
 
@@ -49,6 +50,8 @@ def records(board: Leaderboard) -> list[dict[str, Any]]:
                     *(row.quoted, _flags(cell.marks), str(cell)),
                     *(min(draws, default=None), max(draws, default=None)),
                     *(_flags(gap.marks if gap else ()), row.precision, row.code),
+                    *(table.metric, table.select_by),
+                    *((gap.p, gap.adjusted_p, gap.comparisons) if gap else (None, None, None)),
                 )
                 result.append(dict(zip(_FIELDS, values, strict=True)))
     return result

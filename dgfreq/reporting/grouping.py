@@ -21,6 +21,7 @@ class Benchmark(NamedTuple):
     protocol: str
     split: str
     envs: int
+    select_by: str
     fingerprint: str
 
 
@@ -50,11 +51,11 @@ def _by_benchmark(runs: Iterable[Run]) -> dict[Benchmark, list[Run]]:
     tables = defaultdict(list)
     for run in runs:
         spec, about = run.spec, run.resolved
-        data = about.split, len(about.domains), about.dataset_fingerprint
+        data = about.split, len(about.domains), run.select_by, about.dataset_fingerprint
         tables[Benchmark(spec.dataset, spec.protocol, *data)].append(run)
     # DomainBed records no fingerprint. Its runs join ours if those are on the published dataset.
     for benchmark in [b for b in tables if not b.fingerprint]:
-        ours = [b for b in tables if b.fingerprint and b[:4] == benchmark[:4]]
+        ours = [b for b in tables if b.fingerprint and b[:-1] == benchmark[:-1]]
         if len(ours) == 1 and not any(run.record.partial_data for run in tables[ours[0]]):
             tables[ours[0]] += tables.pop(benchmark)
     return tables

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dgfreq.reporting.accuracy import Line, fill_table
@@ -104,7 +105,7 @@ def _lines(methods: dict[str, Method], columns: Columns, baseline: str) -> Itera
         cells, baselines = {name: Cell() for name in columns}, {}
         for name, entry in method.items():
             selected = columns[name].selected
-            cells[name] = selected.accuracy(entry, selected.layout.targets)
+            cells[name] = selected.score(entry, selected.layout.targets)
             if other := baseline_of(entry, selected.entries, baseline):
                 baselines[name] = labels[other]
         row = selected.row(entry, cells)
@@ -139,10 +140,9 @@ def _table(parts: Sequence[DatasetResults], baseline: str) -> Table:
         if all(group.shared.get(name) == value for group in groups)
     }
     what = "" if selected.layout.holds_out_one else ", trained on one domain"
-    title = f"All datasets: accuracy (%){what}, by {selected.rule}"
-    table = Table(
-        "overall", "All datasets", main.protocol, main.selection, title, describe(shared), [], []
-    )
+    title = f"All datasets: {selected.metric.heading}{what}, by {selected.selection}"
+    table = replace(main, kind="overall", dataset="All datasets", title=title, notes=[])
+    table.setting = describe(shared)
     has_twins = len({(group.dataset_title, group.domains) for group in groups}) < len(groups)
     lines = [Line(line.row) if has_twins else line for line in _lines(methods, columns, baseline)]
     fill_table(table, lines, list(columns), {} if has_twins else {AVERAGE: list(columns)}, baseline)
@@ -165,6 +165,6 @@ def overall_tables(parts: Sequence[DatasetResults], baseline: str, fewest: int) 
             len(layout.targets[0].held) == len(group.domains) - 1,
         )
         if (layout.holds_out_one or one_source) and not record.probe:
-            kind = layout.holds_out_one, record.single_source
+            kind = layout.holds_out_one, record.single_source, part.main.metric, part.main.select_by
             alike[group.benchmark.protocol, part.selected.rule, kind].append(part)
     return (_table(datasets, baseline) for datasets in alike.values() if len(datasets) >= fewest)

@@ -12,6 +12,8 @@ _PRETRAINED = ("PACS", "VLCS", "OfficeHome", "TerraIncognita", "DomainNet")
 
 def add_published(table: Table, group: BenchmarkRuns) -> None:
     """Add the rows for the table's protocol, dataset and backbones."""
+    if table.metric not in ("", "accuracy") or table.select_by != "accuracy":
+        return
     if table.selection != ("last" if group.example.record.single_source else "training_domain"):
         return
     backbones = {

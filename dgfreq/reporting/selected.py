@@ -1,7 +1,11 @@
 """The choices under one rule. Every table makes its cells here, so all carry the same marks."""
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from dgfreq.metrics import Metric, metric_named
+from dgfreq.registry import METRICS
 from dgfreq.reporting.entries import Entry, Held, Trial
 from dgfreq.reporting.grouping import BenchmarkRuns
 from dgfreq.reporting.labels import definition, describe
@@ -10,13 +14,19 @@ from dgfreq.reporting.marks import CHANCE, UNEQUAL, Mark
 from dgfreq.reporting.selection import Pick, SelectionRule, allowed_rules
 from dgfreq.reporting.tables import Cell, Row, Table, average, span
 from dgfreq.runs import domainbed
+from dgfreq.runs.collect import Run
 
 # At chance means having made less than this share of the way from guessing to no error.
 _CHANCE_MARGIN = 0.05
+# The kinds of table that show the metric which was asked for.
+_IN_THE_METRIC = ("accuracy", "ablation", "sources", "differences", "choices")
 
 
 def _at_chance(pick: Pick) -> bool:
     record = pick.run.record
+    if record.above_chance is not None:
+        return pick.line().get("above_chance", record.above_chance) <= _CHANCE_MARGIN
+    # Older records tell only accuracy, and the share of the commonest class.
     if (chance := record.chance_acc or domainbed.chance(record.args.dataset)) is None:
         return False
     source = pick.run.results.validation[pick.at]
@@ -34,9 +44,12 @@ class SelectedRuns:
         layout: Layout,
         rule: SelectionRule,
         marks_of_runs: Mapping[Entry, Mapping[Held, set[Mark]]],
+        metric: Metric,
     ) -> None:
-        self.group, self.layout, self.rule = group, layout, rule
+        self.group, self.layout, self.rule, self.metric = group, layout, rule, metric
         self.entries, self.marks_of_runs = list(layout.planned), marks_of_runs
+        # The chosen runs for which `score` has found no value.
+        self.lacking: set[Run] = set()
         sets = dict.fromkeys(target.held for target in layout.targets)
         self.picks: dict[Entry, dict[Held, dict[Trial, Pick]]] = {
             entry: {held: rule.choose(entry, held) for held in sets} for entry in self.entries
@@ -70,13 +83,29 @@ class SelectedRuns:
         chosen = [picks[trial] for trial in known]
         return Cell.over(known, marks=self.marks[entry][held], draws=draws, picks=chosen)
 
-    def accuracy(self, entry: Entry, targets: Sequence[Target]) -> Cell:
-        """The mean over these targets, in percent."""
+    def score(self, entry: Entry, targets: Sequence[Target], metric: Metric | None = None) -> Cell:
+        """The mean over these targets of the table's metric, or of another."""
+        shown = metric or self.metric
 
         def of(target: Target) -> Cell:
-            return self.cell(entry, target.held, lambda pick: 100 * pick.accuracy(target.envs))
+            def read(pick: Pick) -> float:
+                value = statistics.fmean(pick.value(shown, env) for env in target.envs)
+                if value != value:
+                    self.lacking.add(pick.run)
+                return shown.scale * value
 
-        return average([of(target) for target in targets])
+            return self.cell(entry, target.held, read)
+
+        return replace(average([of(target) for target in targets]), digits=shown.digits)
+
+    @property
+    def selection(self) -> str:
+        """How titles name it. Accuracy goes without saying where the table shows it too."""
+        name = self.group.benchmark.select_by
+        if name == self.metric.NAME == "accuracy":
+            return self.rule.title
+        title = metric_named(name).TITLE if name in METRICS.names() else name
+        return f"{self.rule.title}, selecting on {title}"
 
     def row(self, entry: Entry, cells: dict[str, Cell]) -> Row:
         precision = None if entry.by_domainbed else entry.settings.get("precision")
@@ -100,9 +129,12 @@ class SelectedRuns:
         setting |= {k: v for k, v in self.group.shared.items() if k not in setting}
         if benchmark.fingerprint:
             setting["data"] = benchmark.fingerprint[:8]
-        title = f"{name}: {what}{self.layout.what}, by {self.rule}"
+        title = f"{name}: {what}{self.layout.what}, by {self.selection}"
         about = dataset, benchmark.protocol, self.rule.name, title, describe(setting)
-        return Table(kind, *about, list(columns), rows)
+        table = Table(kind, *about, list(columns), rows, select_by=benchmark.select_by)
+        if kind in _IN_THE_METRIC:
+            table.metric, table.lower_is_better = self.metric.NAME, not self.metric.HIGHER_IS_BETTER
+        return table
 
 
 def seeds_and_draws(cells: Sequence[Cell]) -> dict[str, Cell]:

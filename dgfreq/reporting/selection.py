@@ -1,20 +1,26 @@
 """Choosing the hyperparameters and the checkpoint that a cell reports."""
 
 import functools
+import json
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dgfreq.metrics import Metric, record_key
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.reporting.entries import Entry, Held, Trial
 from dgfreq.runs.collect import Run
-from dgfreq.runs.folder import State
+from dgfreq.runs.folder import RunFolder, State
+from dgfreq.runs.predictions import StoredPredictions, read_predictions
 
 # From a source domain to the run that holds it out as well.
 Partners = Callable[[int], Run | None]
+# Below any score.
+_UNSCORED = -1e30
 
 
 class Pick(NamedTuple):
@@ -33,6 +39,28 @@ class Pick(NamedTuple):
         """The mean over these domains."""
         return statistics.fmean(self.run.results.inside[self.at, env] for env in envs)
 
+    def line(self) -> dict[str, Any]:
+        """This evaluation's whole record. It is read again, since few of a sweep's are needed."""
+        lines = RunFolder(self.run.path).results.read_bytes().splitlines()
+        return json.loads(list(filter(bytes.strip, lines))[self.at % len(self.run.results.steps)])
+
+    def value(self, metric: Metric, env: int) -> float:
+        """A metric on a target, from the record or else the stored predictions. NaN if unknown."""
+        record = self.run.record
+        if record.acc_metric == metric.NAME:
+            return float(self.run.results.inside[self.at, env])
+        if record.format_version < 3:
+            return math.nan
+        value = self.line().get(record_key(f"env{env}_in", metric.NAME))
+        if value is None and (stored := self.predictions()):
+            return float(metric(stored.predictions[stored.envs == env]))
+        return math.nan if value is None else value
+
+    def predictions(self) -> StoredPredictions | None:
+        """Those of this evaluation, if the run has kept them."""
+        stored = read_predictions(self.run.path, self.checkpoint())
+        return stored if stored and stored.step == self.step else None
+
     def checkpoint(self) -> str:
         """The name of the checkpoint that holds this model, if the run has kept it."""
         if self.step == saved_pick(self.run).step:
@@ -41,19 +69,21 @@ class Pick(NamedTuple):
 
 
 def _best(run: Run, scores: np.ndarray) -> Pick | None:
-    ranked = np.fmax(scores, -1).tolist()  # NaN becomes -1.
+    ranked = np.fmax(scores, _UNSCORED).tolist()  # In place of NaN.
     at = protocol_named(run.spec.protocol).best_evaluation(ranked)
-    return Pick(run, at, ranked[at]) if ranked[at] >= 0 else None
+    return Pick(run, at, ranked[at]) if ranked[at] > _UNSCORED else None
 
 
 def saved_pick(run: Run, last: bool = False) -> Pick:
     """The evaluation behind a run's selected checkpoint, or behind its `last`."""
-    best = None if last or run.record.single_source else _best(run, run.results.validation)
+    best = (
+        None if last or run.record.single_source else _best(run, run.results.selecting.validation)
+    )
     return best or Pick(run, -1, 0.0)
 
 
 def _training_domain(run: Run, partners: Partners) -> Pick | None:
-    return _best(run, run.results.validation)
+    return _best(run, run.results.selecting.validation)
 
 
 def _leave_one_out(run: Run, partners: Partners) -> Pick | None:
@@ -63,7 +93,7 @@ def _leave_one_out(run: Run, partners: Partners) -> Pick | None:
     for column, other in enumerate(others):
         if not (partner := partners(other)):
             return None
-        theirs = partner.results
+        theirs = partner.results.selecting
         if theirs.steps.tobytes() == steps.tobytes():
             scores[:, column] = theirs.inside[:, other]
         else:
@@ -73,14 +103,15 @@ def _leave_one_out(run: Run, partners: Partners) -> Pick | None:
 
 
 def _oracle(run: Run, partners: Partners) -> Pick | None:
-    score = statistics.fmean(run.results.outside[-1, env] for env in run.spec.test_envs)
+    last = run.results.selecting.outside[-1]
+    score = statistics.fmean(last[env] for env in run.spec.test_envs)
     return Pick(run, -1, score) if score == score else None
 
 
 def _last(run: Run, partners: Partners) -> Pick | None:
-    score = run.results.validation[-1]
+    score = run.results.selecting.validation[-1]
     # With no validation data there is nothing to search on, so the first draw is reported.
-    return Pick(run, -1, score if score == score else -1 - run.spec.hparams_seed)
+    return Pick(run, -1, score if score == score else _UNSCORED * (1 + run.spec.hparams_seed))
 
 
 def _partner(entry: Entry, trial: Trial, env: int, draw: int, other: int) -> Run | None:
@@ -122,7 +153,7 @@ class SelectionRule:
                 tried = picks.keys() | {spec.hparams_seed for spec in lost}
                 # An average is one run, which says how many draws went into it.
                 count = max(len(tried), best.run.record.draws)
-                chosen[trial] = best._replace(draws=count if best.score >= 0 else 1)
+                chosen[trial] = best._replace(draws=count if best.score > _UNSCORED else 1)
         return chosen
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from dgfreq.reporting.marks import UNEQUAL, UNEVEN, Mark, legend
 from dgfreq.reporting.significance import MIN_PAIRS as MIN_PAIRS
-from dgfreq.reporting.significance import Difference, paired_test
+from dgfreq.reporting.significance import Difference, allow_for_each_other, paired_test
 
 
 @dataclass
 class Cell:
-    """A number over seeds, or `text`, with the evidence behind it.
+    """A number over seeds, or a difference followed by `text`, or `text`, with its evidence.
 
     Attributes:
         values: the number for each trial.
@@ -46,6 +46,8 @@ class Cell:
 
     def __str__(self) -> str:
         text = self.text if self.mean is None else f"{self.mean:.{self.digits}f}"
+        if self.mean is None and self.difference:
+            text = self.difference.text(self.digits) + text
         if len(self.values) > 1:
             text += f" ± {self.stderr:.{self.digits}f}"
         signs = dict.fromkeys(mark.sign for mark in sorted(self.marks))
@@ -79,6 +81,7 @@ class Table:
     Attributes:
         plotted: the columns that hold its results, if they are worth a plot.
         ranked: the columns whose best values are shown in bold.
+        metric, select_by: the metric that it shows, if any, and the one that selected.
     """
 
     kind: str
@@ -92,6 +95,9 @@ class Table:
     notes: list[str] = field(default_factory=list)
     plotted: list[str] = field(default_factory=list)
     ranked: list[str] = field(default_factory=list)
+    metric: str = ""
+    select_by: str = "accuracy"
+    lower_is_better: bool = False
 
     def grid(self) -> list[list[str]]:
         """The header and the rows, as text."""
@@ -103,7 +109,7 @@ class Table:
 
     def best(self) -> set[tuple[int, str]]:
         """The row numbers and columns of the best values, as they are printed. Ties all count."""
-        sign = -1 if self.kind == "mce" else 1
+        sign = -1 if self.lower_is_better else 1
         contests: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
         for number, row in enumerate(self.rows):
             for column in self.ranked:
@@ -144,8 +150,11 @@ def statistics_note(tables: Sequence[Table]) -> Iterator[str]:
     parts = []
     if any(len(cell.values) > 1 for cell in cells):
         parts.append("± is DomainBed's standard error over seeds.")
-    if any(cell.difference and cell.difference.low is not None for cell in cells):
+    gaps = [cell.difference for cell in cells if cell.difference and cell.mean is None]
+    if tested := [gap for gap in gaps if gap.stderr is not None]:
         parts.append("Brackets hold the 95% interval of a difference paired by seed.")
+        if any(gap.comparisons > 1 for gap in tested):
+            parts.append("Tests allow for the number of differences in their table (Bonferroni).")
     if parts:
         yield " ".join(parts)
 
@@ -171,6 +180,17 @@ def paired_difference(cell: Cell, baseline: Cell) -> Difference | None:
     return replace(paired_test(gaps), marks=marks)
 
 
+def as_one_family(cells: Iterable[Cell]) -> None:
+    """Let the differences in these cells allow for their number."""
+    allow_for_each_other(cell.difference for cell in cells if cell.difference)
+
+
+def show_p_values(table: Table) -> None:
+    for cell in table.cells():
+        if cell.mean is None and cell.difference and (p := cell.difference.adjusted_p) is not None:
+            cell.text = (" p<0.001" if p < 0.001 else f" p={p:.3f}") + cell.text
+
+
 def average(cells: Sequence[Cell]) -> Cell:
     """The unweighted mean of the domains' means. It is empty if any of them is."""
     marks = {mark for cell in cells for mark in cell.marks}
@@ -183,4 +203,4 @@ def average(cells: Sequence[Cell]) -> Cell:
     values = {seed: statistics.fmean(cell.values[seed] for cell in cells) for seed in common}
     draws = {key: count for cell in cells for key, count in cell.draws.items()}
     picks = list(dict.fromkeys(pick for cell in cells for pick in cell.picks))
-    return Cell(statistics.fmean(means), values, marks, draws, picks=picks)
+    return Cell(statistics.fmean(means), values, marks, draws, digits=cells[0].digits, picks=picks)

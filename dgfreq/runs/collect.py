@@ -65,6 +65,12 @@ class Run:
     def by_domainbed(self) -> bool:
         return self.resolved.trainer == "DomainBed"
 
+    @property
+    def select_by(self) -> str:
+        if self.has_records:
+            return self.record.select_by
+        return self.resolved.hparams.get("select_by", "accuracy")
+
     def outcome(self) -> bytes:
         """Equal for copies of a run."""
         results = self.results

@@ -86,6 +86,8 @@ def upgrade_record(record: Record, evaluated_steps: Sequence[float]) -> None:
     """Fill in what today's records have."""
     args = record.args
     record.code, record.derived_from = _renamed(record.code, args.algorithm), record.members
+    if record.hparams.get("class_balanced"):
+        record.acc_metric = record.table_metric = "balanced_accuracy"
     if record.format_version > 1:
         return
     fixed = json.loads(args.hparams or "{}")
@@ -94,6 +96,13 @@ def upgrade_record(record: Record, evaluated_steps: Sequence[float]) -> None:
     record.evaluate_every = args.checkpoint_freq
     if record.protocol != "paper" and len(evaluated_steps) > 1:
         record.evaluate_every = int(evaluated_steps[1])
+
+
+def rightly_named(line: dict[str, Any]) -> dict[str, Any]:
+    """An earlier record of a run that goes on, whose "acc" must not be balanced accuracy."""
+    if line["format_version"] > 2 or not line["hparams"].get("class_balanced"):
+        return line
+    return {re.sub(r"^(val|env.*)_acc$", r"\1_balanced_accuracy", k): v for k, v in line.items()}
 
 
 def is_resolved_by(record: Record, evaluations: int) -> bool:

@@ -33,7 +33,8 @@ NEUTRAL: dict[str, Any] = {
 }
 
 _WHERE_THEY_APPLY = """
-    val_acc val_loss band_acc band_range corruption_acc mce mce_partial swad_window
+    val_acc val_loss above_chance acc_metric
+    band_acc band_range corruption_acc mce mce_partial swad_window
 """.split()
 
 
@@ -83,6 +84,11 @@ class Record(msgspec.Struct, gc=False):
     A line also has `env<i>_in_acc` and `env<i>_out_acc`, and whatever the method logs.
 
     Attributes:
+        above_chance: balanced accuracy on the sources, scaled to be 0 at chance and 1 at best.
+        selects_lowest: lower is better in the metric that selects.
+        table_metric: what tables show unasked.
+        acc_metric: what the keys that end in "acc" hold. Before format version 3, `class_balanced`
+            made that balanced accuracy.
         run_id, row_id, searched, evaluate_every, code, derived_from: as in `ResolvedRun`.
         by_target, choice: as in `RunSpec`.
         step_mode: how the steps are taken, such as "compiled".
@@ -107,6 +113,10 @@ class Record(msgspec.Struct, gc=False):
     seconds: float | None = None
     val_acc: float | None = None
     val_loss: float | None = None
+    above_chance: float | None = None
+    selects_lowest: bool = False
+    table_metric: str = "accuracy"
+    acc_metric: str = "accuracy"
 
     format_version: int = 0
     run_id: str = ""
@@ -152,6 +162,10 @@ class Record(msgspec.Struct, gc=False):
     mce: float | None = None
     mce_partial: bool = False
     swad_window: list[int] = []
+
+    @property
+    def select_by(self) -> str:
+        return self.hparams.get("select_by", self.acc_metric) if self.format_version else "accuracy"
 
     def line(self, scores: Mapping[str, Any], logged: Mapping[str, float]) -> dict[str, Any]:
         """What is written: these fields, an evaluation's scores, and what the method logged."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from dgfreq.metrics import record_key
 from dgfreq.runs import domainbed, migrate
 from dgfreq.runs.record import FORMAT_VERSION, Args, Record, version_of
 from dgfreq.runs.resolved import ResolvedRun
@@ -24,10 +25,10 @@ class Results(NamedTuple):
     """A run's last record, and arrays with a row per evaluation. What a record lacks is NaN.
 
     Attributes:
-        validation: the score by which checkpoints are selected.
-        inside, outside: the accuracies on each domain's "in" and "out" split.
+        validation, inside, outside: accuracy in validation, and on each domain's two splits.
         diverged: whether a loss was not finite.
         lines: the records as they are in the file.
+        by_metric: for `selecting`, if another metric than accuracy selects.
     """
 
     record: Record
@@ -37,6 +38,12 @@ class Results(NamedTuple):
     outside: np.ndarray
     diverged: bool = False
     lines: bytes = b""
+    by_metric: Any = None
+
+    @property
+    def selecting(self) -> "Results":
+        """The same arrays in the metric that selects, with a sign that makes higher better."""
+        return self.by_metric or self
 
 
 # Of a run that has not been evaluated yet.
@@ -57,14 +64,28 @@ _decode_ours = msgspec.json.Decoder(Record).decode
 
 
 @functools.cache
-def _reader(envs: int, ours: bool) -> tuple[Any, Callable[[Any], tuple[float, ...]]]:
+def _reader(envs: int, ours: bool, metric: str) -> tuple[Any, Callable[[Any], tuple[float, ...]]]:
     """Decodes only the numbers that selection needs, which is what makes large sweeps fast."""
-    names = ["val_acc", *(f"env{i}_{split}_acc" for split in ("in", "out") for i in range(envs))]
+    names = ["val", *(f"env{i}_{split}" for split in ("in", "out") for i in range(envs))]
     fields: Any = [("step", float), ("loss", Any, _NAN)]
     fields += [(name, float | None, _NAN) for name in names]
-    unread = {} if ours else {"val_acc": "not read"}
-    row = msgspec.defstruct("Evaluation", fields, rename=unread, gc=False)
+    keys = {name: record_key(name, metric) for name in names} | ({} if ours else {"val": "unread"})
+    row = msgspec.defstruct("Evaluation", fields, rename=keys, gc=False)
     return msgspec.json.Decoder(row), operator.attrgetter("step", *names)
+
+
+def _read(record: Record, content: bytes, envs: int, metric: str, sign: int = 1) -> Results:
+    decoder, numbers = _reader(envs, bool(record.format_version), metric)
+    rows = decoder.decode_lines(content)
+    table = np.array(list(map(numbers, rows)), float)
+    if sign < 0:
+        table[:, 1:] *= -1
+    steps, inside, outside = table[:, 0], table[:, 2 : 2 + envs], table[:, 2 + envs :]
+    validation = table[:, 1]
+    if record.val_acc is None:
+        validation = _mean_of_sources(outside, record.args.test_envs)
+    diverged = None in [row.loss for row in rows]
+    return Results(record, steps, validation, inside, outside, diverged, content)
 
 
 def _last_line(content: bytes) -> int:
@@ -129,18 +150,16 @@ def _parse_one(content: bytes, path: str) -> Parsed:
     targets, envs = record.args.test_envs, 1 + max(map(int, _ENV_KEY.findall(line)), default=-1)
     if not 0 <= min(targets, default=-1) <= max(targets) < envs:
         raise msgspec.ValidationError("it has no accuracy for its test domain")
-    decoder, numbers = _reader(envs, bool(version))
-    rows = decoder.decode_lines(content)
-    table = np.array(list(map(numbers, rows)), float)
-    steps, inside, outside = table[:, 0], table[:, 2 : 2 + envs], table[:, 2 + envs :]
-    validation = table[:, 1] if record.val_acc is not None else _mean_of_sources(outside, targets)
-    diverged = None in [row.loss for row in rows]
+    results = _read(record, content, envs, "accuracy")
     if 0 < version < FORMAT_VERSION:
-        migrate.upgrade_record(record, steps.tolist())
+        migrate.upgrade_record(record, results.steps.tolist())
+    if record.select_by != record.acc_metric:
+        sign = -1 if record.selects_lowest else 1
+        results = results._replace(by_metric=_read(record, content, envs, record.select_by, sign))
     resolved = resolved_by(record)
-    if version and not migrate.is_resolved_by(record, len(rows)):
+    if version and not migrate.is_resolved_by(record, len(results.steps)):
         resolved = resolved.replace(provisional=True)
-    return resolved, Results(record, steps, validation, inside, outside, diverged, content)
+    return resolved, results
 
 
 def _one_attempt_per_experiment(content: bytes) -> list[bytes]:

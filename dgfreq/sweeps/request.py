@@ -76,6 +76,8 @@ def requests_from(
 ) -> list[LaunchRequest]:
     """One request or, to continue a sweep, one for each of the launches that it consists of."""
     request = LaunchRequest(site, read_toml(file), dict(flags), file)
+    if isinstance(hparams := request.base.get("hparams", {}), dict) and "select_by" in request.base:
+        request.base["hparams"] = {"select_by": request.base.pop("select_by")} | hparams
     if file or "datasets" in flags:
         named = convert(request.base, Sweep, file).plugins
         # A file's paths are relative to it.

@@ -10,7 +10,7 @@ from typing import Any
 from dgfreq.algorithms import Algorithm
 from dgfreq.files import code_version
 from dgfreq.networks import architecture_named
-from dgfreq.registry import ALGORITHMS, PLUGINS, REGISTERED_BY, installed_plugins
+from dgfreq.registry import ALGORITHMS, METRICS, PLUGINS, REGISTERED_BY, installed_plugins
 from dgfreq.runs.migrate import HALF_FROZEN
 from dgfreq.sources import UNRECORDED, UserCode
 
@@ -82,6 +82,8 @@ def user_code_of(
     """The pieces of a run's code that are the user's."""
     backbone = architecture_named(hparams["backbone"], hparams["pretrained"]).definition
     definitions = {name: algorithm, hparams["backbone"]: backbone}
+    metric = hparams.get("select_by", "accuracy")
+    definitions[f"the metric {metric}"] = METRICS.get(metric)
     pieces = {k: code for k, part in definitions.items() if part and (code := code_behind(part))}
     if patches := _patches(algorithm, tuple(pieces.values()), tuple(plugins)):
         pieces[f"{name} patches"] = patches

@@ -16,7 +16,7 @@ from dgfreq.errors import Diverged, Interrupted, UserError
 from dgfreq.files import write_bytes, write_json
 from dgfreq.metrics import Predictions
 from dgfreq.runs.folder import Progress, RunFolder
-from dgfreq.runs.migrate import upgrade_resume
+from dgfreq.runs.migrate import rightly_named, upgrade_resume
 from dgfreq.runs.predictions import CHECKPOINTS, write_predictions
 from dgfreq.runs.resolved import RunInfo
 from dgfreq.spec import Site
@@ -219,7 +219,7 @@ class Trainer:
                 seconds=state.seconds,
                 mem_gb=_peak_memory(experiment.device),
             )
-            state.records.append(record.line(scores, means))
+            state.records = [*map(rightly_named, state.records), record.line(scores, means)]
         state.spectra += [{"step": step, "epoch": epoch} | spectrum for spectrum in spectra]
         state.evaluated, state.finished = state.step, last
         state.logged, state.update_seconds = {}, 0.0

@@ -111,7 +111,9 @@ def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True
     Validation as a whole and each target get every metric. Other domains get only accuracy.
     """
     model, data, splits = experiment.algorithm, experiment.data, experiment.splits
-    scores: dict[str, Any] = {}
+    metric = selecting_metric(experiment)
+    scores: dict[str, Any] = {"table_metric": experiment.settings.dataset.metric}
+    scores["selects_lowest"] = not metric.HIGHER_IS_BETTER
     held_out = {}
     for env, (inside, outside) in enumerate(zip(splits.inside, splits.outside, strict=True)):
         if env not in splits.targets:
@@ -134,6 +136,11 @@ def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True
     if validation := [held_out[env] for env in splits.selecting]:
         scores |= _validation_scores(validation, experiment.settings.protocol.pooled_validation)
         scores |= _above_chance(Predictions.joined(validation))
+        if record_key("val", metric.NAME) not in scores:
+            raise UserError(
+                f"{metric.TITLE} is not defined on the validation images, so it cannot select. "
+                "They may all be of one class. Choose another --select_by."
+            )
     if last and (radii := experiment.hparams.get("test_radii")):
         scores |= _band_scores(experiment, radii, stop)
     if last and data.corruptions:
@@ -142,15 +149,16 @@ def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True
     return Evaluation(scores, {env: part for env, part in held_out.items() if env in kept})
 
 
+def selecting_metric(experiment: Experiment) -> Metric:
+    return metric_named(experiment.hparams.get("select_by", "accuracy"))
+
+
 def selection_score(experiment: Experiment, scores: Mapping[str, Any]) -> float:
     """The validation score by which the run selects, with a sign that makes higher better."""
-    metric = metric_named(experiment.hparams.get("select_by", "accuracy"))
-    if (key := record_key("val", metric.NAME)) not in scores:
-        raise UserError(
-            f"{metric.TITLE} is not defined on the validation images, so it cannot select. They "
-            "may all be of one class. Choose another --select_by."
-        )
-    return scores[key] if metric.HIGHER_IS_BETTER else -scores[key]
+    metric = selecting_metric(experiment)
+    if (score := scores.get(record_key("val", metric.NAME))) is None:
+        return -math.inf
+    return score if metric.HIGHER_IS_BETTER else -score
 
 
 def to_store(
@@ -171,10 +179,6 @@ def to_store(
     joined = Predictions.joined(list(predictions.values()))[order]
     is_test = np.isin(envs, splits.targets)
     return StoredPredictions(step, names, data.domain_numbers[rows], envs, is_test, joined)
-
-
-def measure(experiment: Experiment, stop: Any, last: bool, targets: bool = True) -> dict[str, Any]:
-    return evaluate(experiment, stop, last, targets).scores
 
 
 def sample(rows: np.ndarray, count: int) -> np.ndarray:

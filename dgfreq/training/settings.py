@@ -13,7 +13,7 @@ from dgfreq.networks import OWN_BACKBONES, Architecture, architecture_named
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.protocols.common import COMMON
 from dgfreq.protocols.inputs import NORMALIZATIONS
-from dgfreq.registry import ALGORITHMS, DATASETS, load_plugins
+from dgfreq.registry import ALGORITHMS, DATASETS, METRICS, load_plugins
 from dgfreq.runs import migrate
 from dgfreq.runs.record import NEUTRAL
 from dgfreq.runs.resolved import ResolvedRun, RunInfo
@@ -80,6 +80,7 @@ def _resolve_hparams(
     hparams = resolve(space, overrides, tags, spec.hparams_seed, spec.trial_seed)
     searched = left_to_search(space, overrides, hparams, tags, spec.hparams_seed)
 
+    METRICS.get(hparams["select_by"])  # Refuses an unknown name.
     if "pretrained" not in overrides and hparams["backbone"] in OWN_BACKBONES:
         hparams["pretrained"] = False
     if not hparams["pretrained"] and "freeze_bn" not in overrides | of_method:

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dgfreq.metrics import metric_named
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.scores import Evaluation, evaluate, refit_batch_norm, selection_score
+from dgfreq.training.scores import (
+    Evaluation,
+    evaluate,
+    refit_batch_norm,
+    selecting_metric,
+    selection_score,
+)
 from dgfreq.training.swad import Swad, SwadState, running_mean
 
 
@@ -63,7 +68,7 @@ class SwadAveraging(NoAveraging):
 
     def _loss(self, scores: Mapping[str, Any]) -> float:
         """Cross-entropy, as published, unless the run selects by another metric than accuracy."""
-        metric = metric_named(self.experiment.hparams.get("select_by", "accuracy"))
+        metric = selecting_metric(self.experiment)
         if metric.NAME == "accuracy":
             return scores["val_loss"]
         score = selection_score(self.experiment, scores)

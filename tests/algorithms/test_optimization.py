@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from dgfreq.algorithms import ERM
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.scores import measure
+from dgfreq.training.scores import evaluate
 from dgfreq.training.settings import Settings
 
 TINY = ("train", "--plugin", PLUGIN, "--dataset", "Tiny", "--checkpoint_freq", 99)
@@ -124,7 +124,7 @@ def changed(run, steps):
     before = {name: value.clone() for name, value in run.algorithm.network.state_dict().items()}
     for step in steps:
         run.step(step)
-    measure(run, False, last=False)
+    evaluate(run, False, last=False)
     after = run.algorithm.network.state_dict()
     return {name for name in before if not torch.equal(before[name], after[name])}, set(before)
 
@@ -213,7 +213,7 @@ def test_class_balancing_evens_out_batches_and_leaves_the_scores(balanced):
     labels = torch.cat([own for step in range(10) for _, own in run.minibatches(step)])
     assert labels.float().mean().item() == pytest.approx(0.5 if balanced else 0.1, abs=0.07)
     run.algorithm.network.classifier.bias.data[0] = 1e6  # It always says the common class.
-    scores = measure(run, False, last=False)
+    scores = evaluate(run, False, last=False).scores
     assert scores["env0_in_acc"] == pytest.approx(0.9, abs=0.03)
     assert scores["env0_in_balanced_accuracy"] == 0.5
 
@@ -221,7 +221,7 @@ def test_class_balancing_evens_out_batches_and_leaves_the_scores(balanced):
 def test_dropout_acts_in_training_alone():
     run = experiment(resnet_dropout=0.5)
     featurizer, images = run.algorithm.network.featurizer, run.minibatches(0)[0][0]
-    assert measure(run, False, last=False) == measure(run, False, last=False)
+    assert evaluate(run, False, last=False).scores == evaluate(run, False, last=False).scores
     assert not torch.equal(featurizer(images), featurizer(images))
 
 
@@ -280,7 +280,7 @@ def test_a_tie_goes_to_the_protocols_checkpoint(call, tmp_path, protocol, step):
 def test_validation_pools_images_or_averages_domains(protocol):
     run = experiment(protocol=protocol)
     run.splits.outside[1] = run.splits.outside[1][:7]
-    scores, sizes = measure(run, False, last=False), list(map(len, run.splits.outside[1:]))
+    scores, sizes = evaluate(run, False, last=False).scores, list(map(len, run.splits.outside[1:]))
     each = [scores[f"env{env}_out_acc"] for env in (1, 2, 3)]
     pooled, mean = np.average(each, weights=sizes), np.mean(each)
     assert abs(pooled - mean) > 1e-4

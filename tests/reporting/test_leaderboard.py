@@ -154,7 +154,8 @@ def test_the_paired_interval_is_scipys(call, tmp_path):
                 args={"algorithm": ("ERM", "PhaMa")[row], "trial_seed": trial},
             )
     found = cells(tmp_path)
-    expected = stats.ttest_rel(*100 * accuracies[::-1, :, 1]).confidence_interval()
+    # Three of the targets have enough seeds to be compared.
+    expected = stats.ttest_rel(*100 * accuracies[::-1, :, 1]).confidence_interval(1 - 0.05 / 3)
     assert (
         found["PhaMa", "C"].difference_low,
         found["PhaMa", "C"].difference_high,

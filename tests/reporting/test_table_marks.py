@@ -56,7 +56,7 @@ def test_every_table_carries_every_mark(tmp_path, mark):
     frame = every_table(tmp_path)
     own = frame["row"].isin(["Mine", "Mine - ERM", "Mine from A"])
     marked = frame[frame["flags"].str.contains(mark) & own]
-    assert set(marked["table"]) == set(KINDS)
+    assert set(marked["table"]) == set(KINDS) - {"classes"}
     assert "vs ERM" in set(marked["column"])
     assert all(text.endswith(CAUSES[mark][0]) for text in marked["text"])
     if mark != "unequal_search":
@@ -70,7 +70,7 @@ def test_a_row_whose_runs_all_diverged_stays_in_every_table(tmp_path):
         write_ours(tmp_path, "Mine", fixed={"lr": 9}, stop=100, loss=float("inf"), **keys)
     frame = every_table(tmp_path)
     marked = frame[frame["row"].str.startswith("Mine (lr=9)") & (frame["flags"] == "diverged")]
-    assert set(marked["table"]) == set(KINDS)
+    assert set(marked["table"]) == set(KINDS) - {"classes"}
 
 
 @pytest.mark.parametrize("style", ["text", "markdown", "latex", "csv", "json", "html"])
