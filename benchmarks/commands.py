@@ -13,12 +13,15 @@ import msgspec
 import numpy as np
 
 from benchmarks.harness import Case, Extra, Setting, Side, Work, command
-from dgfreq.runs.folder import FORMAT_VERSION
+from dgfreq.hparams import resolve
+from dgfreq.protocols.common import COMMON
+from dgfreq.runs.folder import state_folder
+from dgfreq.runs.manifest import Manifest
+from dgfreq.runs.record import FORMAT_VERSION
+from dgfreq.runs.resolved import ResolvedRun
 from dgfreq.spec import Site
 from dgfreq.sweeps.config import Sweep
-from dgfreq.sweeps.manifest import Manifest
 from dgfreq.sweeps.plan import plan
-from dgfreq.tasks.work import state_folder
 
 _ALGORITHMS = ("ERM", "CORAL")
 # With two algorithms and PACS's 10 choices of held-out domains, 20 runs per draw and trial.
@@ -36,9 +39,11 @@ def fake_sweep(
     draws = min(20, runs // _RUNS_PER_DRAW)
     trials = runs // _RUNS_PER_DRAW // draws
     sweep = Sweep(["PACS"], list(_ALGORITHMS), n_hparams=draws, n_trials=trials)
-    specs = {f"{n:016x}": spec for n, spec in enumerate(plan(sweep, lambda _: Site()))}
+    specs = {f"{n:016x}": spec for n, spec in enumerate(plan(sweep, Site()))}
     state_folder(root).mkdir(parents=True)
-    Manifest(specs).save(root)
+    values: dict[str, Any] = {"hparams": resolve(COMMON, {}), "split": "seeded 80/20"}
+    values["domains"] = tuple("ACPS")
+    Manifest(runs={k: ResolvedRun(spec=spec, **values) for k, spec in specs.items()}).save(root)
     keys = [f"env{i}_{split}_acc" for i in range(4) for split in ("in", "out")]
     keys += ["loss", "epoch", "step_time", "mem_gb"]
     if ours:
@@ -70,7 +75,7 @@ def launch_flags(setting: Setting, runs: int) -> list[Any]:
 
 
 def _dry_run(flags: list[Any]) -> Work:
-    """Nothing has changed since the first, which is not timed."""
+    """The first fills the cache of decoded images, and is not timed."""
 
     def work() -> Extra:
         argv = [sys.executable, "-m", "dgfreq.sweep", *map(str, flags), "--dry_run"]
@@ -109,7 +114,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield case(f"status of {runs:,} runs", target, status(half_done), *their_plan(runs))
         if setting.data_dir:
             ours = partial(_dry_run, launch_flags(setting, runs))
-            yield case(f"Dry run of {runs:,} runs", target, ours, *their_plan(runs))
+            yield case(f"Dry run of {runs:,} runs", 1, ours, *their_plan(runs))
     for runs, target in ((40, 8), (6000, 5)):
         flags = "--input_dir", fake_sweep(setting, runs, runs)
         ours = command("dgfreq.leaderboard", *flags)

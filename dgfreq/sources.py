@@ -19,10 +19,7 @@ from dgfreq.files import digest
 # The version of code whose source was not kept.
 UNRECORDED = "unrecorded"
 # Code like this can reach a class without naming it.
-_INDIRECT = re.compile(
-    r"[^\w.](globals|locals|eval|exec)\(|sys\.modules|ALGORITHMS\.(get|classes)|\.__subclasses__"
-    r"|(getattr|vars)\((?!self\b|[^,()]+, ')"
-)
+_INDIRECT = r"[^\w.](globals|locals|eval|exec)\(|sys\.modules|ALGORITHMS\.(get|cl)|__subclasses__"
 _LARGEST_KEPT = 2**20
 
 
@@ -98,9 +95,12 @@ def _without_unused(
     statements = {name: _statements(source) for name, source in modules.items()}
     unused = {n for nodes in statements.values() for n in nodes if _only_defines(n) in optional}
     reached = [node for nodes in statements.values() for node in nodes if node not in unused]
+    imports = (n for node in reached for n in ast.walk(node) if isinstance(n, ast.alias))
+    imported = "|".join(re.escape(alias.asname or alias.name) for alias in imports)
+    indirect = rf"{_INDIRECT}|(getattr|vars)\(({imported})[,)]"
     while reached and unused:
         names = {name for node in reached for name in _names_in(node)}
-        is_indirect = any(_INDIRECT.search(" " + ast.unparse(node)) for node in reached)
+        is_indirect = any(re.search(indirect, " " + ast.unparse(node)) for node in reached)
         reached = [node for node in unused if _only_defines(node) in names or is_indirect]
         unused.difference_update(reached)
     return {k: [node for node in nodes if node not in unused] for k, nodes in statements.items()}
