@@ -20,6 +20,8 @@ from dgfreq.files import digest
 UNRECORDED = "unrecorded"
 # Code like this can reach a class without naming it.
 _INDIRECT = r"[^\w.](globals|locals|eval|exec)\(|sys\.modules|ALGORITHMS\.(get|cl)|__subclasses__"
+# A method that reads more files than this as it trains is reading data, and not settings.
+MOST_READS = 100
 _LARGEST_KEPT = 2**20
 
 

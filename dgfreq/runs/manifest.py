@@ -109,13 +109,13 @@ class Manifest(msgspec.Struct, kw_only=True):
         write_json(state_folder(root) / "manifest.json", self)
 
 
-def read_manifest(root: Path) -> Manifest:
+def read_manifest(root: Path, kind: type[Manifest] = Manifest) -> Manifest:
     path = state_folder(root) / "manifest.json"
-    return read_stored(path, Manifest, migrate.upgrade_manifest) or Manifest()
+    return read_stored(path, kind, migrate.upgrade_manifest) or kind()
 
 
-def launched_manifest(root: Path) -> Manifest:
-    if (manifest := read_manifest(root)).runs:
+def launched_manifest(root: Path, kind: type[Manifest] = Manifest) -> Manifest:
+    if (manifest := read_manifest(root, kind)).runs:
         return manifest
     raise UserError(f"No sweep was launched in {root}. Give a sweep's folder as --output_dir.")
 

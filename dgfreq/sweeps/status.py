@@ -7,15 +7,33 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dgfreq.runs.damage import results_damage, resume_damage
 from dgfreq.runs.folder import Failure, Progress, RunFolder, State
-from dgfreq.runs.manifest import launched_manifest
+from dgfreq.runs.manifest import Manifest, launched_manifest
 from dgfreq.runs.resolved import ResolvedRun
 from dgfreq.tasks.dispatch import unknown_advice
 from dgfreq.tasks.failures import failure_text, failures, wait_text, waits
 from dgfreq.tasks.state import STATES, Survey, survey
 
 _TIMED_PER_KIND = 5
+
+
+class _Kind(msgspec.Struct, gc=False):
+    dataset: str
+    algorithm: str
+
+
+class _BriefRun(msgspec.Struct, gc=False):
+    spec: _Kind
+    derived_from: tuple[str, ...] = ()
+
+
+class _Overview(Manifest, kw_only=True):
+    """Decodes only what `status` needs of each run, which halves its time on a large sweep."""
+
+    runs: dict[str, _BriefRun] = {}  # type: ignore[assignment]
 
 
 def survey_runs(root: Path, names: Iterable[str], thorough: bool = False) -> Survey:
@@ -95,7 +113,7 @@ def _usual_seconds(
 
 def status(root: Path, names: Collection[str] | None = None) -> dict[str, Any]:
     """The report on the runs that the sweep still wants, or only on those of `names`."""
-    manifest = launched_manifest(root)
+    manifest = launched_manifest(root, _Overview)
     runs = manifest.planned() if names is None else {name: manifest.runs[name] for name in names}
     state = survey_runs(root, runs)
     counts, (share, seconds) = Counter(state.states.values()), _progress(state, runs)

@@ -11,6 +11,7 @@ from dgfreq.registry import load_plugins
 from dgfreq.runs.manifest import changing_manifest, read_manifest
 from dgfreq.runs.resolved import ResolvedRun
 from dgfreq.signals import StopFlag
+from dgfreq.sources import MOST_READS
 from dgfreq.spec import Site
 from dgfreq.sweeps import edits
 from dgfreq.sweeps.launch import RunTask
@@ -60,9 +61,9 @@ def _confirm_reads(root: Path, run: ResolvedRun, today: Settings, reads: dict[st
         state = edits.known_state(root, manifest, piece, today.run.code[piece], code)
         if not state or state.version != run.code[piece]:
             raise _edited(piece)
-        if other := [
-            name for name, new in reads.items() if state.reads.setdefault(name, new) != new
-        ]:
+        if len(state.reads) < MOST_READS:
+            state.reads = reads | state.reads
+        if other := [name for name, new in reads.items() if state.reads.get(name, new) != new]:
             raise _edited(f"{piece} ({', '.join(other)})")
         edits.keep_copy(root, state.folder, code.small_files(reads))
 

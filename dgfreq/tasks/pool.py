@@ -18,7 +18,7 @@ from typing import Any
 
 from dgfreq.errors import Interrupted
 from dgfreq.files import write_json
-from dgfreq.registry import REGISTRIES, load_plugins
+from dgfreq.registry import PLUGINS, REGISTERED_BY, load_plugins
 from dgfreq.runs.folder import Failure, RunFolder
 from dgfreq.signals import StopFlag
 from dgfreq.tasks.child import WAITING, Child
@@ -58,7 +58,7 @@ class Worker(Child):
                 if self.root.exists():
                     raise
                 raise Interrupted from None  # The folder was moved, which the parent reports.
-            if task not in work.kinds or not _has_compiled() or _has_users_code(work):
+            if task not in work.kinds or not _has_compiled() or _has_users_code():
                 return
             gc.collect()  # Frees the GPU's memory.
             self.pipe.send(WAITING)
@@ -92,13 +92,8 @@ class Worker(Child):
         return bool(self.task)
 
 
-def _has_users_code(work: Work) -> bool:
-    """Whether a plugin, given or installed, or a DomainBed checkout is loaded."""
-    from importlib.metadata import entry_points
-
-    plugins = work.site.plugins or entry_points(group="dgfreq.plugins")
-    homes = {cls.__module__.partition(".")[0] for kind in REGISTRIES for cls in kind.classes}
-    return bool(plugins or homes - {"dgfreq"} or "domainbed" in sys.modules)
+def _has_users_code() -> bool:
+    return bool(PLUGINS or "domainbed" in sys.modules or any(REGISTERED_BY.values()))
 
 
 def _has_compiled() -> bool:

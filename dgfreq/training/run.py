@@ -15,6 +15,7 @@ from dgfreq.runs.damage import results_damage, resume_damage, set_aside
 from dgfreq.runs.folder import RunFolder, state_folder
 from dgfreq.runs.resolved import ResolvedRun, RunInfo
 from dgfreq.signals import StopFlag
+from dgfreq.sources import MOST_READS
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training import attempt, hardware, identity
 from dgfreq.training.experiment import Experiment
@@ -129,7 +130,8 @@ def _noting_reads(
 
     @functools.cache
     def note(key: str) -> None:
-        if new := {k: v for k, v in code.versions_of(key).items() if k not in info.reads}:
+        new = {k: v for k, v in code.versions_of(key).items() if k not in info.reads}
+        if new and (len(info.reads) < MOST_READS or key.endswith(".py")):
             if planned:
                 planned.confirm_reads(new)
             info.reads.update(new)
