@@ -95,14 +95,18 @@ def test_one_of_several_hosts_builds_a_cache_entry(on_host, tmp_path):
 
 
 @pytest.mark.slow
-def test_what_is_alive_on_another_host_is_not_deleted(on_host, call, counts, tmp_path):
+def test_what_is_alive_on_another_host_is_not_deleted(on_host, call, counts, tmp_path, monkeypatch):
     flags = *TINY, "--algorithms", "ERM", "--n_trials", 1, "--test_envs", 0, "--steps", 1
     call("sweep", "launch", *flags, "--output_dir", tmp_path)
     (run,), (launch,) = run_folders(tmp_path), tmp_path.glob(".dgfreq/jobs/*")
     (run / "done").unlink()
     assert counts(tmp_path) == {"stopped": 1}
     for folder, state in ((launch, "queued"), (run, "running")):
-        hold(on_host, folder)
+        holder = hold(on_host, folder)
         assert counts(tmp_path) == {state: 1}
         call("sweep", "delete_incomplete", "--output_dir", tmp_path, "--skip_confirmation")
         assert run.exists()
+        holder.kill()
+    monkeypatch.setattr(files, "_LEASE", 0)
+    call("sweep", "delete_incomplete", "--output_dir", tmp_path, "--skip_confirmation")
+    assert not run.exists()

@@ -97,7 +97,8 @@ def _clear(folder: RunFolder, spec: RunSpec) -> None:
     curves = [
         path for path in folder.path.glob("tensorboard/*/events.out.*") if path.resolve() == path
     ]
-    for path in (*folder.written_files(spec), *curves, folder.path / ".lock"):
+    locks = folder.path / ".lock", *folder.path.glob(".lock.*")  # A killed job leaves its lease.
+    for path in (*folder.written_files(spec), *curves, *locks):
         path.unlink(missing_ok=True)
     for path in {curve.parent for curve in curves}:
         with contextlib.suppress(OSError):
