@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -20,12 +21,12 @@ class Contrast(Diagnostic):
     NAME, TITLE = "contrast", "Accuracy at lower contrast"
 
     def measure(self, bench: Bench) -> pd.DataFrame | None:
-        def faded(index: slice, batch: torch.Tensor) -> list[torch.Tensor]:
+        def faded(index: np.ndarray, batch: torch.Tensor) -> list[torch.Tensor]:
             return [0.5 + contrast * (batch - 0.5) for contrast in CONTRASTS]
 
         def of(images: Sample) -> pd.DataFrame:
             outputs = outputs_on(bench.model, images, [None] * len(CONTRASTS), faded)
-            accuracies = [share(own.predicted == images.labels) for own in outputs]
+            accuracies = [share(output.predicted == images.labels) for output in outputs]
             return pd.DataFrame({"contrast": CONTRASTS, "accuracy": accuracies})
 
         return bench.each(bench.targets(), of)
@@ -35,7 +36,7 @@ class Contrast(Diagnostic):
         return panels.lines_by_target(table, colours, "contrast", "Contrast", quantities)[0]
 
     def caption(self, table: pd.DataFrame) -> str:
-        return "Every amplitude is scaled down alike, and the phase stays as it is."
+        return "Does a model cope with faint images? Every amplitude is scaled down alike."
 
     def summary(self, table: pd.DataFrame) -> Iterator[Measure]:
         faint = table.query("contrast == 0.25")

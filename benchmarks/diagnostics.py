@@ -18,7 +18,6 @@ from torchvision import transforms as T
 from benchmarks import experiments
 from benchmarks.harness import Case, Setting, Work
 from dgfreq import analysis
-from dgfreq.analysis.inputs import inferring
 from dgfreq.training.probe import differentiating
 
 _WINDOW, _HEAT_IMAGES = 2, 256
@@ -72,9 +71,8 @@ def _diagnostic(setting: Setting, name: str, count: int, **options: Any) -> Work
 def _bare(setting: Setting, name: str, count: int) -> Work:
     model, images = experiments.network(setting, "resnet20"), _inputs(count)[0].to(setting.device)
     gradient = name == "gradient_spectra"
-    (kept := contextlib.ExitStack()).enter_context(
-        (differentiating if gradient else inferring)(model)
-    )
+    (kept := contextlib.ExitStack()).enter_context(differentiating(model))
+    kept.enter_context(torch.set_grad_enabled(gradient))
 
     def work() -> Any:
         for _ in range(_ON_A_MODEL[name][1]):

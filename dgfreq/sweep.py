@@ -113,17 +113,19 @@ def _launcher(args: argparse.Namespace, root: Path, continues: bool) -> Launcher
 
 
 def _end_demo(root: Path, site: Site) -> None:
-    """Say how far the demo's models rely on phase, and what to try next."""
+    """Say which frequencies the demo's models rely on, and what to try next."""
     from dgfreq.analysis.report import analyze
 
-    print("\nWhat do these models rely on? Each image now gets another class's amplitude spectrum.")
+    print(
+        "\nWhat do these models rely on? They now get filtered copies of their validation images."
+    )
     with contextlib.redirect_stdout(io.StringIO()):  # Its progress lines would hide the table.
-        findings = analyze(["reliance"], [root], root / "analysis", site=site)
+        findings = analyze(["indicators"], [root], root / "analysis", site=site)
     print(*(finding.text for finding in findings.sentences), *findings.problems, sep="\n")
     folder = shlex.quote(os.path.relpath(root))
     print(
         "\nMiniDigits is a demo, so these numbers say nothing about real data. Next, try:\n"
-        f"  python -m dgfreq.analyze report --input_dir {folder}   # Every diagnostic, as a page.\n"
+        f"  python -m dgfreq.analyze report --input_dir {folder}   # The figures, as a page.\n"
         "  python -m dgfreq.download PACS --data_dir data   # A real benchmark."
     )
 

@@ -7,39 +7,31 @@ mode on their own device, and are left as they were found.
 import importlib
 from typing import Any
 
-_HOMES = {
-    "Bench": "bench",
-    "Diagnostic": "base",
-    "Measure": "base",
-    "Options": "catalogue",
-    "amplitude_statistics": "diagnostics.amplitude",
-    "analyze": "report",
-    "band_accuracy": "diagnostics.bands",
-    "band_variance": "diagnostics.variance",
-    "benches": "bench",
-    "change_rate": "diagnostics.change_rate",
-    "confusion_counts": "diagnostics.confusion",
-    "corruption_error": "diagnostics.corruption",
-    "critical_band": "diagnostics.critical_band",
-    "dataset_density": "diagnostics.density",
-    "figure": "output",
-    "fourier_heatmap": "diagnostics.heatmap",
-    "frequency_shortcuts": "diagnostics.shortcuts",
-    "grad_cam": "diagnostics.gradcam",
-    "gradient_spectra": "diagnostics.gradients",
-    "hog": "histograms",
-    "indicators": "diagnostics.indicators",
-    "interclass_variance": "kde",
-    "kde_curves": "kde",
-    "keep_frequencies": "diagnostics.shortcuts",
-    "low_frequency_features": "diagnostics.spectra_tsne",
-    "part_predictions": "diagnostics.parts",
-    "penultimate_features": "passes",
-    "phase_reliance": "diagnostics.reliance",
-    "rank_correlation": "diagnostics.indicators",
-    "tsne": "diagnostics.tsne",
+_NAMES_BY_MODULE = {
+    "base": "Diagnostic Measure",
+    "bench": "Bench benches",
+    "catalogue": "Options",
+    "diagnostics.bands": "band_accuracy",
+    "diagnostics.confusion": "confusion_counts",
+    "diagnostics.corruption": "corruption_error",
+    "diagnostics.critical_band": "critical_band",
+    "diagnostics.density": "amplitude_statistics dataset_density",
+    "diagnostics.gradcam": "grad_cam",
+    "diagnostics.gradients": "change_rate gradient_spectra",
+    "diagnostics.heatmap": "fourier_heatmap",
+    "diagnostics.indicators": "indicators rank_correlation",
+    "diagnostics.reliance": "part_predictions phase_reliance",
+    "diagnostics.shortcuts": "frequency_shortcuts keep_frequencies",
+    "diagnostics.suppression": "suppressed_accuracy",
+    "diagnostics.tsne": "low_frequency_features tsne",
+    "diagnostics.variance": "band_variance hog",
+    "kde": "interclass_variance kde_curves",
+    "output": "figure",
+    "passes": "penultimate_features",
+    "report": "analyze",
 }
-__all__ = list(_HOMES)
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -18,16 +18,36 @@ class Sweeps(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """A share of images for each model, which the report compares between algorithms.
+    """A number for each model, which the report compares between algorithms.
 
     Attributes:
         phrase: a sentence without its full stop, with the places {model} and {value}.
-        table: rows of the diagnostic's table, with the share in the column "value". A model's rows
-            are averaged. A column "variance" replaces the binomial one of a single image.
+        table: rows of the diagnostic's table, with the number in the column "value". A model's
+            rows are averaged. Given models have no seeds, so they are compared on their sample of
+            images. A column "variance" then replaces the binomial one of a single image.
+        name: for the list of comparisons. The default is the diagnostic's title.
+        is_share: show it in percent.
     """
 
     phrase: str
     table: pd.DataFrame
+    name: str = ""
+    is_share: bool = True
+
+
+def without_guessers(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of algorithms that beat chance. A guess keeps its accuracy on any view."""
+    means = table.groupby("algorithm")[["clean_accuracy", "chance", "images"]].transform("mean")
+    error = (means["chance"] * (1 - means["chance"]) / means["images"]) ** 0.5
+    return table[means["clean_accuracy"] > means["chance"] + 2 * error]
+
+
+def share_of_clean(table: pd.DataFrame, accuracy: pd.Series) -> pd.DataFrame:
+    """A `Measure`'s table: the accuracy over the clean one, with a bound on its variance."""
+    clean = table["clean_accuracy"]
+    deviation, clean_deviation = ((x * (1 - x)).abs() ** 0.5 for x in (accuracy, clean))
+    bound = (deviation + accuracy / clean * clean_deviation) / clean
+    return table.assign(value=accuracy / clean, variance=bound**2)
 
 
 class Diagnostic:
@@ -42,7 +62,6 @@ class Diagnostic:
         OF: what it measures. For "model", `measure` gets a `Bench` with a model, and for "data" one
             without. For "records", it gets the `Sweeps`. For "tables", `combine` does all the work.
         USES: the names of other diagnostics, whose tables `combine` gets.
-        PASSES: about how many forward passes it takes per image. It only serves the time estimate.
         ONE_SEED: set it for a picture of one model. Only each row's first seed is then measured.
         NEEDS: the end of the sentence "It needs …", which is shown if there is nothing to measure.
     """
@@ -51,13 +70,16 @@ class Diagnostic:
     TITLE: ClassVar[str] = ""
     OF: ClassVar[str] = "model"
     USES: ClassVar[tuple[str, ...]] = ()
-    PASSES: ClassVar[float] = 1
     ONE_SEED: ClassVar[bool] = False
     NEEDS: ClassVar[str] = "checkpoints, so give --input_dir or --model"
 
     def measure(self, subject: Any) -> pd.DataFrame | None:
         """The table for one model, dataset or set of sweeps. None if it does not apply there."""
         raise NotImplementedError(f"{type(self).__name__} must define `measure`.")
+
+    def is_stored(self, model: Any) -> bool:
+        """Whether the run has stored what `measure` needs, so that it takes no weights or data."""
+        return False
 
     def combine(self, table: pd.DataFrame, used: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
         """The final table, from all of its measurements and the tables that it `USES`."""
@@ -76,7 +98,7 @@ class Diagnostic:
         return "Its CSV file has the results."
 
     def caption(self, table: pd.DataFrame) -> str:
-        """What was measured, and how to read it. The figure's own notes follow it."""
+        """What it asks, in plain words, and how to read the figure that follows it."""
         return ""
 
     def summary(self, table: pd.DataFrame) -> Iterable[Measure | str]:

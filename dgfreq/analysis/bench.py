@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,68 +12,96 @@ import torch
 from torch import Tensor, nn
 
 from dgfreq.analysis.catalogue import Options
-from dgfreq.analysis.inputs import Rows, default_radii
-from dgfreq.analysis.passes import Memory, clean_outputs
+from dgfreq.analysis.passes import Outputs, accuracy, bench_radii, clean_predictions
 from dgfreq.analysis.subjects import Subject, find_models
-from dgfreq.datasets import Data
+from dgfreq.augment.pipeline import prepare
+from dgfreq.datasets import Data, Dataset
 from dgfreq.datasets.layout import key_of
 from dgfreq.inference.models import labels_by_key, open_model
 from dgfreq.networks.modes import set_precision
 from dgfreq.spec import Site
 from dgfreq.training import hardware
+from dgfreq.training.evaluation import fit_channels
 from dgfreq.training.scores import sample
 
-# 1 GB of resized images.
-_MOST_VALUES = 2**28
+# 1.5 GB of resized images and features.
+_MOST_VALUES = 3 * 2**27
 
 
-class Sample(Rows):
+class Sample:
     """Images of one or more domains. Index it like a (N, C, H, W) tensor in [0, 1].
 
     Attributes:
         role: "target", "source", or "" for data without a model.
+        outputs: those that it remembers, by model and view.
     """
 
-    def __init__(self, bench: "Bench", rows: np.ndarray, name: str, role: str) -> None:
-        super().__init__(bench.data, rows, bench.shape, bench.device)
-        self.bench, self.name, self.role = bench, name, role
-        self._pixels: Tensor | None = None
+    def __init__(
+        self, bench: "Bench", data: Data, rows: np.ndarray, name: str = "", role: str = ""
+    ) -> None:
+        self.bench, self.data, self.rows, self.name, self.role = bench, data, rows, name, role
+        self.shape = (len(rows), *bench.shape)
+        self.outputs: dict[Hashable, Outputs] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def __getitem__(self, index: Any) -> Tensor:
-        if self._pixels is None and math.prod(self.shape) <= self.bench.room:
-            self.bench.room -= math.prod(self.shape)
-            self._pixels = super().__getitem__(slice(None))
         # A copy, so that no diagnostic can change another's images.
-        return super().__getitem__(index) if self._pixels is None else self._pixels[index].clone()
+        return self._resized(index) if self._pixels is None else self._pixels[index].clone()
 
-    @property
-    def memory(self) -> Memory:
-        return self.bench.memory
+    def _resized(self, index: Any) -> Tensor:
+        batch = self.data.images.fetch(self.rows[index])
+        return fit_channels(prepare(*batch, self.shape[2], self.bench.device), self.shape[1])
+
+    @functools.cached_property
+    def _pixels(self) -> Tensor | None:
+        return self._resized(slice(None)) if self.bench.reserve(self.shape) else None
+
+    def remember(self, key: Hashable, outputs: Outputs) -> None:
+        fits = outputs.features is None or self.bench.reserve(outputs.features.shape)
+        self.outputs[key] = outputs if fits else Outputs(outputs.predicted, None)
 
     @property
     def labels(self) -> Tensor:
         """What the model should predict or, if it lacks these classes, what it does predict."""
-        if self.bench.subject.own_predictions:
-            return clean_outputs(self.bench.model, self).predicted
-        return self.bench.label_of_class[super().labels]
+        if self.bench.subject.model.is_its_own_judge:
+            return clean_predictions(self.bench.model, self)
+        return self.bench.label_of_class[torch.from_numpy(self.data.labels[self.rows])]
 
     @property
     def classes(self) -> np.ndarray:
         """The name of each image's class. For unlabelled images, that of the predicted one."""
-        if self.bench.subject.checkpoint and not any(self.data.classes):
+        if self.bench.subject.model.checkpoint and not any(self.data.classes):
             return self.bench.class_names(self.labels)
         return np.array(self.data.classes)[self.data.labels[self.rows]]
+
+    def clean_and_chance(self) -> dict[str, float]:
+        """The model's accuracy, and that of always naming the commonest class."""
+        chance = int(self.labels.bincount().max()) / len(self)
+        return {"clean_accuracy": accuracy(self.bench.model, self, self.labels), "chance": chance}
+
+
+class _Domain(NamedTuple):
+    """A domain, with the rows that the model has not trained on."""
+
+    name: str
+    role: str
+    rows: np.ndarray
 
 
 class Bench:
     """One model with the images that it has not trained on, or one dataset without a model."""
 
     def __init__(self, subject: Subject, options: Options, site: Site) -> None:
-        self.subject, self.options, self.room = subject, options, _MOST_VALUES
+        self.subject, self.options, self._site, self._room = subject, options, site, _MOST_VALUES
         self.device = hardware.choose_device(site.device)
         hardware.tune(self.device)
-        self.dataset = subject.source.dataset(site)
         self._samples: dict[tuple[str, bytes], Sample] = {}
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        return self.subject.source.dataset(self._site)
 
     @functools.cached_property
     def data(self) -> Data:
@@ -81,63 +109,81 @@ class Bench:
 
     @property
     def shape(self) -> Sequence[int]:
-        return self.subject.input_shape or self.dataset.input_shape
+        return self.subject.model.input_shape or self.dataset.input_shape
 
     @functools.cached_property
     def model(self) -> nn.Module:
         """The model, in evaluation mode. It takes images in [0, 1] and returns logits."""
-        return self.load(self.subject.checkpoint)
-
-    @functools.cached_property
-    def memory(self) -> Memory:
-        return Memory(self.model)
+        return self.load(self.subject.model.checkpoint)
 
     @property
     def radii(self) -> Sequence[float]:
-        own = self.dataset.hparams.get("test_radii")
-        return self.options.radii or own or default_radii(self.shape[1])
+        of_dataset = self.dataset.hparams.get("test_radii")
+        return self.options.radii or of_dataset or bench_radii(self.shape[1])
+
+    @property
+    def all_unless_limited(self) -> float:
+        """The `share` for numbers that go into papers: all images, unless fewer are asked for."""
+        return math.inf if self.options.max_images is None else 1
+
+    def reserve(self, shape: Sequence[int]) -> bool:
+        """Take the room to keep a tensor of this shape, if there is any."""
+        if fits := math.prod(shape) <= self._room:
+            self._room -= math.prod(shape)
+        return fits
 
     def load(self, checkpoint: str) -> nn.Module:
-        model = open_model(checkpoint, image_size=self.shape[1]).to(self.device)
+        size, classes = self.shape[1], self.subject.model.classes
+        model = open_model(checkpoint, image_size=size, text_classes=classes).to(self.device)
         set_precision(model, hardware.choose_precision(self.options.precision, self.device))
         return model
 
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.subject.model.classes or self.data.classes
+
     def class_names(self, labels: Any) -> np.ndarray:
         """The names of the model's classes."""
-        return np.array(self.subject.classes or self.data.classes)[np.asarray(labels)]
+        return np.array(self.classes)[np.asarray(labels)]
+
+    @functools.cached_property
+    def labels_by_key(self) -> dict[str, int]:
+        return labels_by_key(self.model, self.classes)
 
     @functools.cached_property
     def label_of_class(self) -> Tensor:
         """The model's label for each of the data's."""
-        if not self.subject.classes:
+        if not self.subject.model.classes:
             return torch.arange(len(self.data.classes))
-        labels = labels_by_key(self.model, self.subject.classes)
-        return torch.tensor([labels[key_of(name)] for name in self.data.classes])
+        return torch.tensor([self.labels_by_key[key_of(name)] for name in self.data.classes])
 
     @functools.cached_property
-    def _held_out(self) -> list[tuple[str, str, np.ndarray]]:
-        """Each domain's name and role, and the rows that the model has not trained on."""
-        names = self.dataset.domain_names()
-        if not self.subject.run:
-            role = "target" if self.subject.checkpoint else ""
-            return [(name, role, rows) for name, rows in zip(names, self.data.domains, strict=True)]
+    def _held_out(self) -> list[_Domain]:
+        if not self.subject.model.run:
+            names = self.dataset.domain_names()
+            role = "target" if self.subject.model.checkpoint else ""
+            return [_Domain(name, role, self.data.domains[env]) for env, name in enumerate(names)]
         splits = self.subject.source.splits(self.dataset, self.data)
-        roles = ["target" if env in splits.targets else "source" for env in range(len(names))]
-        held = zip(names, roles, map(splits.held_out, range(len(names))), strict=True)
-        return [(name, role, rows) for name, role, rows in held if len(rows)]
+        domains = (
+            _Domain(name, "target" if env in splits.targets else "source", splits.held_out(env))
+            for env, name in enumerate(splits.names)
+        )
+        return [domain for domain in domains if len(domain.rows)]
 
-    def _pooled(self, domains: Sequence[tuple[str, str, np.ndarray]], share: float) -> Sample:
+    def _having(self, role: str) -> list[_Domain]:
+        return [domain for domain in self._held_out if role in ("", domain.role)]
+
+    def _pooled(self, domains: Sequence[_Domain], share: float) -> Sample:
         """One sample of several domains, each in proportion to its size."""
-        total = sum(len(rows) for *_, rows in domains)
+        ends = np.cumsum([0, *(len(domain.rows) for domain in domains)])
         wanted = math.ceil(self.options.images * share) if share < math.inf else 0
-        counts = np.diff(
-            np.cumsum([0, *(len(own[2]) for own in domains)]) * (wanted or total) // total
-        )
-        rows = np.concatenate([sample(own[2], n) for own, n in zip(domains, counts, strict=True)])
-        name = "+".join(name for name, *_ in domains)
-        return self._samples.setdefault(
-            (name, rows.tobytes()), Sample(self, rows, name, domains[0][1])
-        )
+        # All rows stay in their order, and so in the batches in which the run has scored them.
+        parts = [domain.rows for domain in domains]
+        if 0 < wanted < ends[-1]:
+            parts = list(map(sample, parts, np.diff(ends * wanted // ends[-1])))
+        rows, name = np.concatenate(parts), "+".join(domain.name for domain in domains)
+        pooled = Sample(self, self.data, rows, name, domains[0].role)
+        return self._samples.setdefault((name, rows.tobytes()), pooled)
 
     def domains(self, role: str = "", share: float = 1) -> list[Sample]:
         """A sample of each domain, or of each that has this role.
@@ -145,32 +191,28 @@ class Bench:
         Args:
             share: the sample's size, as a share of `--max_images`. Infinity takes all images.
         """
-        return [self._pooled([own], share) for own in self._held_out if role in ("", own[1])]
+        return [self._pooled([domain], share) for domain in self._having(role)]
 
     def targets(self, share: float = 1) -> list[Sample]:
         """One sample of a run's targets together. For a given model, one of each domain."""
-        if not self.subject.run:
+        if not self.subject.model.run:
             return self.domains(share=share)
-        return [self._pooled([own for own in self._held_out if own[1] == "target"], share)]
+        return [self._pooled(self._having("target"), share)]
 
     def sources(self, share: float = 1) -> Sample:
         """One sample of the source validation images or, if there are none, of all."""
-        sources = [own for own in self._held_out if own[1] == "source"]
-        return self._pooled(sources or self._held_out, share)
+        return self._pooled(self._having("source") or self._held_out, share)
 
     def each(
         self, samples: Sequence[Sample], measure: Callable[[Sample], pd.DataFrame | None]
     ) -> pd.DataFrame | None:
         """Call `measure` on each sample, and join the tables. Adds domain, role and images."""
-
-        def tables() -> Iterator[pd.DataFrame]:
-            for own in samples:
-                if (table := measure(own)) is not None:
-                    about = {"domain": own.name, "role": own.role, "images": len(own)}
-                    yield table.assign(**{k: v for k, v in about.items() if k not in table})
-
-        found = list(tables())
-        return pd.concat(found, ignore_index=True) if found else None
+        tables = []
+        for images in samples:
+            if (table := measure(images)) is not None:
+                about = {"domain": images.name, "role": images.role, "images": len(images)}
+                tables.append(table.assign(**{k: v for k, v in about.items() if k not in table}))
+        return pd.concat(tables, ignore_index=True) if tables else None
 
 
 def benches(sweep: str | Path, max_images: int | None = None) -> Iterator[Bench]:

@@ -1,151 +1,98 @@
 """The sentences that open a report. None claims a difference that the evidence cannot support."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import pandas as pd
-from scipy.special import ndtri, stdtrit
-
-from dgfreq.analysis.base import Measure
-from dgfreq.errors import counted
+from dgfreq.analysis.comparisons import Comparison
+from dgfreq.reporting.layouts import AVERAGE
+from dgfreq.reporting.marks import listed
 from dgfreq.reporting.page import Finding
-from dgfreq.reporting.tables import MIN_PAIRS
+from dgfreq.reporting.significance import MIN_PAIRS, Difference
+from dgfreq.reporting.tables import Leaderboard, Row, Table, paired_difference
 
-_MOST_DIFFERENCES, _MOST_SENTENCES = 5, 3
-_RISK = 0.05
-
-
-class Estimate(NamedTuple):
-    """A mean, and the parts of its variance, each with its degrees of freedom."""
-
-    mean: float
-    parts: list[tuple[float, float]]
-
-    def margin(self, risk: float = _RISK) -> float:
-        """Half of its interval, by Welch and Satterthwaite."""
-        variance = sum(part for part, _ in self.parts)
-        spread = sum(part**2 / freedom for part, freedom in self.parts)
-        level = 1 - risk / 2
-        return math.sqrt(variance) * (
-            stdtrit(variance**2 / spread, level) if spread else ndtri(level)
-        )
+# For each measure. The list of comparisons has the others.
+_MOST_DIFFERENCES = 2
 
 
-def _by_seed(table: pd.DataFrame) -> pd.DataFrame:
-    """Each algorithm's value for each target and seed, and its variance from the images."""
-    # As Agresti and Coull do, so that a share of 0 or 1 is not taken to be certain.
-    tempered = (table["value"] * table["images"] + 2) / (table["images"] + 4)
-    variance = table.get("variance", tempered * (1 - tempered)) / table["images"]
-    table = table.assign(variance=variance, domain=table.get("domain", ""))
-    keys = ["algorithm", "target", "trial"]
-    domains = table.groupby([*keys, "domain"], sort=False)[["value", "variance"]].mean()
-    seeds = domains.groupby(keys, sort=False)
-    return seeds.mean().assign(variance=seeds["variance"].mean() / seeds.size()).reset_index()
+def _with_interval(gap: Difference, digits: int = 1, unit: str = " points") -> str:
+    low, high = (f"{end:+.{digits}f}" for end in (gap.low, gap.high))
+    return f"{gap.mean:+.{digits}f}{unit}, with an interval of {low} to {high}"
 
 
-def _estimate(seeds: pd.DataFrame) -> Estimate:
-    """The mean over targets. Seeds may share their images, so they do not lessen that variance."""
-    targets = [own for _, own in seeds.groupby("target")]
-    parts = [(own["variance"].mean(), math.inf) for own in targets]
-    parts += [(own["value"].var() / len(own), len(own) - 1) for own in targets if len(own) > 1]
-    mean = sum(own["value"].mean() for own in targets) / len(targets)
-    return Estimate(mean, [(variance / len(targets) ** 2, freedom) for variance, freedom in parts])
+def _lead(best: Row, rivals: Sequence[Row], column: str, table: Table) -> str:
+    """Whether the best row beats each rival. One that it cannot be told from is named."""
+    gaps: dict[str, Any] = {
+        row.label: paired_difference(best.cells[column], row.cells[column]) for row in rivals
+    }
+    if not all(gap and gap.stderr is not None for gap in gaps.values()):
+        return f"Whether its lead is more than luck takes {MIN_PAIRS} seeds of each to tell."
+    # As many as the table allows for, so that the two agree.
+    in_table = (cell.difference.comparisons for cell in table.cells() if cell.difference)
+    comparisons = max([len(rivals), *in_table])
+    for gap in gaps.values():
+        gap.comparisons = comparisons
+    rival, gap = max(gaps.items(), key=lambda item: item[1].p)
+    text = f"Its lead over {rival} is {'clear' if gap.is_significant else 'not clear'}"
+    if gap.is_significant and len(rivals) > 1:
+        text = f"Its lead over each of the others is clear. The least clear is over {rival}"
+    caveat = " See the table's notes." if any(gap.marks for gap in gaps.values()) else ""
+    return f"{text}: {_with_interval(gap)} from {gap.pairs} seeds.{caveat}"
 
 
-class _Comparison(NamedTuple):
-    section: str
-    sentence: str
-    gap: Estimate
-
-
-def _sentence(measure: Measure, model: str, value: float, several_datasets: bool) -> str:
-    text = measure.phrase.format(model=model, value=f"{value:.0%}")
-    if "own predictions" in set(measure.table.get("labels", ())):
-        text += " (judged by its own clean predictions)"
-    return f"{measure.table['dataset'].iloc[0]}: {text}" if several_datasets else text
-
-
-def _fewest_seeds(measure: Measure) -> int:
-    """A model that was given is the very thing in question, and not one draw of an algorithm."""
-    return 1 if "labels" in measure.table else MIN_PAIRS
-
-
-def _comparisons(section: str, measure: Measure, several: bool) -> Iterator[_Comparison]:
-    rows = dict(list(_by_seed(measure.table).groupby("algorithm", sort=False)))
-    baselines = dict(zip(measure.table["algorithm"], measure.table["_baseline"], strict=True))
-    for model, own in rows.items():
-        baseline = baselines[model] if baselines[model] in rows else next(iter(rows))
-        seeds = (part["target"].value_counts() for part in (own, rows[baseline]))
-        first, second = (set(count[count >= _fewest_seeds(measure)].index) for count in seeds)
-        if model == baseline or not (targets := sorted(first & second)):
+def best_methods(board: Leaderboard) -> Iterator[Finding]:
+    """For each table of accuracy, the best row and whether that is clear."""
+    for number, table in enumerate(board.tables, start=1):
+        if table.kind != "accuracy":
             continue
-        ours, theirs = (_estimate(p[p["target"].isin(targets)]) for p in (own, rows[baseline]))
-        text = f"{_sentence(measure, str(model), ours.mean, several)}, against {theirs.mean:.0%}"
-        text += f" for {baseline}"
-        if len(targets) < measure.table["target"].nunique():
-            text += f" (on {', '.join(targets)})"
-        yield _Comparison(
-            section, text, Estimate(ours.mean - theirs.mean, ours.parts + theirs.parts)
+        column = next((c for c in table.plotted if c.startswith(AVERAGE)), table.plotted[0])
+        rows = [r for r in table.rows if r.contest is not None and r.cells[column].mean is not None]
+        winners = [table.rows[place] for place, name in sorted(table.best()) if name == column]
+        for contest in dict.fromkeys(row.contest for row in rows):
+            rivals = [row for row in rows if row.contest == contest]
+            best = next((row for row in winners if row.contest == contest), rivals[0])
+            rivals.remove(best)
+            score = f"{best.cells[column].mean:.1f}% accuracy on unseen domains"
+            text = f"{best.label} has {score}, and nothing to be compared with."
+            if rivals:
+                text = f"{best.label} scores best: {score}. {_lead(best, rivals, column, table)}"
+            yield Finding(f"On {table.dataset}, {text}", f"table-{number}")
+
+
+def _sentences(comparison: Comparison) -> Iterator[str]:
+    """The largest clear differences in a measure, or else just its values."""
+    measure, standings = comparison
+    values = {row.algorithm: comparison.text(row.value.mean) for row in standings}
+
+    def sentence(algorithm: str) -> str:
+        text = measure.phrase.format(model=algorithm, value=values[algorithm])
+        if "own predictions" in set(measure.table.get("labels", ())):
+            text += " (judged by its own clean predictions)"
+        return f"{measure.name}. {text}"
+
+    clear = [(row, row.gap) for row in standings if row.gap and row.gap.is_significant]
+    for row, gap in sorted(clear, key=lambda pair: -abs(pair[1].mean))[:_MOST_DIFFERENCES]:
+        size = _with_interval(gap, comparison.digits, " points" if measure.is_share else "")
+        yield (
+            f"{sentence(row.algorithm)}, against {values[row.baseline]} for {row.baseline}. "
+            f"The difference{row.where} is clear: {size}."
         )
+    if not clear:
+        first, *others = values
+        rest = f" ({listed(f'{name} {values[name]}' for name in others)})" if others else ""
+        is_tested = any(row.verdict == "not clear" for row in standings)
+        yield f"{sentence(first)}{rest}.{' No difference is clear.' if is_tested else ''}"
 
 
-def _levels(section: str, measure: Measure, several: bool) -> Iterator[Finding]:
-    """Each algorithm's own value, which claims nothing about the others."""
-    for model, seeds in _by_seed(measure.table).groupby("algorithm", sort=False):
-        value, fewest = _estimate(seeds), seeds["target"].value_counts().min()
-        low, high = max(0, value.mean - value.margin()), min(1, value.mean + value.margin())
-        basis = f"{counted(fewest, 'seed')} and the" if fewest > 1 else "only the"
-        yield Finding(
-            f"{_sentence(measure, str(model), value.mean, several)} (95% interval "
-            f"{100 * low:.0f} to {high:.0%}, from {basis} sample of images).",
-            section,
-        )
-
-
-def _verdict(clear: int, compared: int, example: Measure) -> str:
-    causes = ["the seeds"] if _fewest_seeds(example) > 1 else []
-    causes.append("the sample of images")
-    if compared == 1:
-        text = f"The difference from the baseline is {'clear' if clear else 'not clear'}"
-    else:
-        causes.append("the number of comparisons")
-        text = f"{clear or 'None'} of {compared} comparisons of frequency bias"
-        text += f" {'show' if clear > 1 else 'shows'} a difference from the baseline"
-    allowed = " and ".join(filter(None, [", ".join(causes[:-1]), causes[-1]]))
-    text += f" at 95% confidence, allowing for {allowed}."
-    return text + (" The clearest are above." if clear > _MOST_DIFFERENCES else "")
-
-
-def findings_from(summaries: Mapping[str, Sequence[Measure | str]]) -> list[Finding]:
-    """Write the report's opening sentences, from the summaries by diagnostic."""
-    items = [(name, item) for name, own in summaries.items() for item in own]
-    measures = [
-        (name, item) for name, item in items if isinstance(item, Measure) and len(item.table)
-    ]
-    several = len({measure.table["dataset"].iloc[0] for _, measure in measures}) > 1
-    compared = [own for name, measure in measures for own in _comparisons(name, measure, several)]
-    # The more is compared, the likelier some difference is by chance. Bonferroni allows for that.
-    margins = [(own, own.gap.margin(_RISK / len(compared))) for own in compared]
-    clear = [(own, margin) for own, margin in margins if abs(own.gap.mean) > margin]
-    clear.sort(key=lambda pair: pair[1] - abs(pair[0].gap.mean))
-    findings = [
-        Finding(
-            f"{own.sentence}. The difference is {100 * own.gap.mean:+.0f} points, with an interval "
-            f"of {100 * (own.gap.mean - margin):+.0f} to {100 * (own.gap.mean + margin):+.0f}.",
-            own.section,
-        )
-        for own, margin in clear[:_MOST_DIFFERENCES]
-    ]
-    if measures and not clear:
-        findings += list(_levels(*measures[0], several))[:_MOST_DIFFERENCES]
-    findings += [Finding(item, name) for name, item in items if isinstance(item, str)][
-        :_MOST_SENTENCES
-    ]
-    if compared:
-        findings.append(Finding(_verdict(len(clear), len(compared), measures[0][1])))
-    elif any(measure.table["algorithm"].nunique() > 1 for _, measure in measures):
-        findings.append(
-            Finding(f"No difference is claimed, since that needs {MIN_PAIRS} seeds of each.")
-        )
-    return findings
+def differences(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+    """A sentence or two on each measure, and then how many differences are clear."""
+    for number, comparison in enumerate(comparisons, start=1):
+        yield from (Finding(text, f"comparisons-1-{number}") for text in _sentences(comparison))
+    verdicts = [row.verdict for _, standings in comparisons for row in standings if row.gap]
+    clear, tested = verdicts.count("clear"), len(verdicts) - verdicts.count("not tested")
+    if tested:
+        text = f"Clear differences from the baseline: {clear} of the {tested} tested."
+        advice = " The rest may need more seeds or images to show." if clear < tested else ""
+        yield Finding(text + advice, "comparisons")
+    elif verdicts:
+        text = f"No difference is claimed: that takes {MIN_PAIRS} seeds of each, on enough images."
+        yield Finding(text, "comparisons")

@@ -1,4 +1,4 @@
-"""Writing each diagnostic's tables and figures."""
+"""Writing each diagnostic's tables and figures, and the report's list of comparisons."""
 
 import re
 import traceback
@@ -13,11 +13,12 @@ from matplotlib.figure import Figure
 
 from dgfreq.analysis.base import Colours, Diagnostic, Measure, Sweeps
 from dgfreq.analysis.catalogue import diagnostic_named
+from dgfreq.analysis.comparisons import Comparison, comparisons_figure, comparisons_table
 from dgfreq.errors import UserError
 from dgfreq.files import usable_cores, write_bytes
 from dgfreq.reporting import style
 from dgfreq.reporting.formats import to_csv
-from dgfreq.reporting.page import Exhibit, Section
+from dgfreq.reporting.page import Exhibit, Finding, Section
 from dgfreq.reporting.sheet import Sheet, plate_of
 from dgfreq.tasks.child import in_children
 
@@ -33,7 +34,8 @@ class Output:
 
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
     section: Section | None = None
-    summary: list[Measure | str] = field(default_factory=list)
+    measures: list[Measure] = field(default_factory=list)
+    sentences: list[Finding] = field(default_factory=list)
     needs: str = ""
     problem: str = ""
 
@@ -44,50 +46,43 @@ def figure(name: str, table: pd.DataFrame, colours: Colours | None = None) -> Fi
     The table may be one of `analyze`'s, a CSV file of its, or what the diagnostic's function
     returned. A column "algorithm" tells several models apart.
     """
-    usual = {
-        "algorithm": "model",
-        "target": "images",
-        "domain": "images",
-        "role": "target",
-        "trial": 0,
-    }
-    table = table.assign(**{key: value for key, value in usual.items() if key not in table})
+    usual = {"algorithm": "model", "target": "images", "domain": "images", "role": "target"}
+    table = table.assign(**{k: v for k, v in (usual | {"trial": 0}).items() if k not in table})
     if "run" not in table:
         table = table.assign(run=table["algorithm"])
+    colours = colours or style.colours(table["algorithm"].dropna())
     with style.styled():
-        drawn = diagnostic_named(name).figure(
-            table, colours or style.colours(table["algorithm"].dropna())
-        )
+        drawn = diagnostic_named(name).figure(table, colours)
         if isinstance(drawn, Sheet):
             drawn.arrange()
     return drawn
 
 
 def _write_csv(table: pd.DataFrame, path: Path) -> None:
-    if "_only_drawn" in table:
-        table = table[~table["_only_drawn"]].dropna(axis=1, how="all")
     public = [name for name in table.columns if not name.startswith("_")]
     write_bytes(path, to_csv(table[public].to_dict("records"), public).encode())
 
 
-def _exhibit(
-    name: str, table: pd.DataFrame, colours: Colours, stem: Path, csv_files: list[str]
-) -> Exhibit:
-    drawn, files = figure(name, table, colours), list(csv_files)
+def _exhibit(drawn: Figure | str, caption: str, stem: Path, csv_files: Sequence[str]) -> Exhibit:
     png, pdf = (stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "pdf"))
     if isinstance(drawn, str):
         for outdated in (png, pdf):
             outdated.unlink(missing_ok=True)
-        return Exhibit("", drawn, None, [(file, quote(file)) for file in files])
+        return Exhibit("", drawn, None, [(file, quote(file)) for file in csv_files])
     with style.styled():
         plate = plate_of(drawn)
     write_bytes(png, plate.png)
     write_bytes(pdf, plate.pdf)
-    sentences = [diagnostic_named(name).caption(table), *plate.notes]
-    if "own predictions" in set(table.get("labels", ())):
-        sentences.append(_OWN_PREDICTIONS)
-    links = [(file, quote(file)) for file in (pdf.name, *files)]
-    return Exhibit("", " ".join(filter(None, sentences)), plate._replace(pdf=b""), links)
+    links = [(file, quote(file)) for file in (pdf.name, *csv_files)]
+    return Exhibit("", caption, plate._replace(pdf=b""), links)
+
+
+def comparisons_section(comparisons: Sequence[Comparison], folder: Path) -> Section:
+    _write_csv(table := comparisons_table(comparisons), folder / "comparisons.csv")
+    with style.styled():
+        sheet = comparisons_figure(comparisons, style.colours(table["algorithm"]))
+    exhibit = _exhibit(sheet, "", folder / "comparisons", ["comparisons.csv"])
+    return Section("comparisons", "Comparisons", [exhibit])
 
 
 def _table(
@@ -112,18 +107,25 @@ def _present(
     tables = {name: output.table} | dict(diagnostic.other_tables(output.table))
     for stem, table in tables.items():
         _write_csv(table, folder / f"{stem}.csv")
-    colours = style.colours(
-        [*labels, *output.table.get("algorithm", pd.Series()).dropna().unique()]
-    )
+    colours = style.colours([*labels, *output.table.get("algorithm", pd.Series()).dropna()])
     exhibits, datasets, stems = [], output.table.groupby("dataset", sort=False), set[str]()
-    for dataset, own in datasets:
-        stem = (
-            re.sub(r"[^\w-]+", "_", f"{name}_{dataset}").rstrip("_") if len(datasets) > 1 else name
-        )
+    for dataset, rows in datasets:
+        heading = str(dataset) if len(datasets) > 1 else ""
+        stem = re.sub(r"[^\w-]+", "_", f"{name}_{heading}").rstrip("_") if heading else name
         stems.add(stem := f"{stem}_{len(stems)}" if stem in stems else stem)
-        exhibit = _exhibit(name, own, colours, folder / stem, [f"{key}.csv" for key in tables])
-        exhibits.append(exhibit._replace(heading=str(dataset) if len(datasets) > 1 else ""))
-        output.summary += diagnostic.summary(own)
+        caption = diagnostic.caption(rows)
+        if "own predictions" in set(rows.get("labels", ())):
+            caption += f" {_OWN_PREDICTIONS}"
+        files = [f"{key}.csv" for key in tables]
+        exhibit = _exhibit(figure(name, rows, colours), caption, folder / stem, files)
+        exhibits.append(exhibit._replace(heading=heading))
+        prefix = f"{heading}: " if heading else ""
+        for item in diagnostic.summary(rows):
+            if isinstance(item, str):
+                output.sentences.append(Finding(prefix + item, name))
+            else:
+                title = prefix + (item.name or diagnostic.TITLE or name)
+                output.measures.append(item._replace(name=title))
     output.section = Section(name, diagnostic.TITLE or name, exhibits)
     return output
 
@@ -147,9 +149,7 @@ def present_all(
     plugins: Sequence[str],
 ) -> dict[str, Output]:
     """Write all tables and figures, in child processes that may run the user's code."""
-    labels = [
-        k for table in measured.values() for k in table.get("algorithm", pd.Series()).unique()
-    ]
+    labels = [label for table in measured.values() for label in table.get("algorithm", ())]
 
     def present(share: Sequence[str]) -> dict[str, Output]:
         return {

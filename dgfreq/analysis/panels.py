@@ -1,4 +1,4 @@
-"""The kinds of panels that several diagnostics draw. Each adds its own notes to the caption."""
+"""The kinds of panels that several diagnostics draw. Each adds its notes to the caption."""
 
 import base64
 import io
@@ -50,8 +50,8 @@ def categories(names: Sequence[Any]) -> dict[str, str]:
 def by_model(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """A title and the rows for each algorithm on each target."""
     for _, target in table.groupby("target", sort=False):
-        for label, own in target.groupby("algorithm", sort=False):
-            yield f"{label}\n{target_title(own)}", own
+        for label, rows in target.groupby("algorithm", sort=False):
+            yield f"{label}\n{target_title(rows)}", rows
 
 
 def seed_lines(
@@ -65,16 +65,16 @@ def seed_lines(
 ) -> None:
     """A line per algorithm: the mean over its seeds."""
     lines = table.dropna(subset=y).groupby("algorithm", sort=False)
-    for label, own in lines:
-        seeds = own.groupby([x, "trial"])[y].mean().groupby(x)
+    for label, rows in lines:
+        seeds = rows.groupby([x, "trial"])[y].mean().groupby(x)
         mean, error = scale * seeds.mean(), scale * seeds.std(ddof=0) / np.sqrt(seeds.count())
-        look = {"color": colours[str(label)], "marker": style.marker(str(label), colours)}
+        look = style.look(label, colours)
         panel.plot(mean.index, mean, ms=3.5, lw=1.2, markevery=max(1, len(mean) // 5), **look)
         if seeds.count().max() == 1:
             continue
         sheet.note("Lines are means over seeds.")
         if len(lines) <= _MOST_SHADED:
-            shading = {"color": colours[str(label)], "alpha": 0.15, "lw": 0}
+            shading = {"color": look["color"], "alpha": 0.15, "lw": 0}
             panel.fill_between(mean.index, mean - error, mean + error, **shading)
             sheet.note("Shading is ± one standard error.")
 
@@ -93,21 +93,37 @@ def lines_by_target(
     targets = on_targets(table)["target"].nunique()
     sheet, drawn = Sheet(targets), []
     parts = [
-        (target_title(own), name, own)
+        (target_title(rows), name, rows)
         for name, part in quantities.items()
-        for _, own in on_targets(part).groupby("target", sort=False)
+        for _, rows in on_targets(part).groupby("target", sort=False)
     ]
     for name, part in quantities.items():
-        if len(own := part[part["role"] == "source"]):
-            parts.append(
-                ("source validation" + (", all targets' runs" if targets > 1 else ""), name, own)
-            )
-    for title, name, own in parts:
-        drawn.append((panel := sheet.panel(title, x_label, name), own))
-        seed_lines(sheet, panel, own, x, "value", colours)
+        if len(rows := part[part["role"] == "source"]):
+            parts.append(("source validation", name, rows))
+    for title, name, rows in parts:
+        drawn.append((panel := sheet.panel(title, x_label, name), rows))
+        seed_lines(sheet, panel, rows, x, "value", colours)
     sheet.name_colours(table["algorithm"], colours)
-    note_sample(sheet, pd.concat(own for _, own in drawn))
+    note_sample(sheet, pd.concat(rows for _, rows in drawn))
     return sheet, drawn
+
+
+def log_frequencies(panel: Any, ticks: Sequence[float]) -> None:
+    """Space the horizontal axis by octaves."""
+    panel.set_xscale("symlog" if 0 in ticks else "log")
+    panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    panel.minorticks_off()
+
+
+def dot_panel(sheet: Sheet, title: str, unit: str, values: pd.DataFrame, colours: Colours) -> Any:
+    """A line of dots for each row of `values`, whose columns are algorithms."""
+    panel = sheet.panel(title, unit, margins=(1.15, 0.46, 0.14))
+    for label, column in values.items():
+        panel.plot(column, range(len(values)), ls="", ms=4, **style.look(label, colours))
+    panel.set_yticks(range(len(values)), [wrapped(name, 16, 1) for name in values.index])
+    panel.set_ylim(len(values) - 0.5, -0.5)
+    panel.grid(axis="y", lw=0.4, color="#ddd")
+    return panel
 
 
 def by_band(table: pd.DataFrame, values: pd.Series, what: str) -> dict[str, pd.DataFrame]:
@@ -125,16 +141,22 @@ def matrix(sheet: Sheet, panel: Any, values: pd.DataFrame, label: str, **colouri
 
 def clusters(sheet: Sheet, title: str, table: pd.DataFrame, by: str, colours: Colours) -> None:
     panel = sheet.panel(title, margins=(0.15, 0.12, 0.15))
-    for name, own in table.groupby(by, sort=False):
-        sign = style.marker(str(name), colours)
-        panel.scatter(own["x"], own["y"], 10, colours[str(name)], marker=sign, lw=0)
+    for name, rows in table.groupby(by, sort=False):
+        panel.scatter(rows["x"], rows["y"], 10, lw=0, **style.look(name, colours))
     panel.set(xticks=[], yticks=[])
 
 
-def picture_text(pixels: np.ndarray) -> str:
-    """(H, W, C) uint8 as text, which a table's column can hold."""
-    image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels.mean(2).astype(np.uint8))
-    image.save(buffer := io.BytesIO(), "png")
+def spread_over(count: int, shown: int) -> np.ndarray:
+    """Evenly spaced indices, which reach several classes if the images are sorted by class."""
+    return np.linspace(0, count - 1, min(shown, count)).round().astype(int)
+
+
+def picture_text(image: Any) -> str:
+    """A (C, H, W) tensor in [0, 1] as text that a table's column can hold, at 128 px or fewer."""
+    pixels = image if len(image) == 3 else image.mean(0).expand(3, -1, -1)
+    picture = Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
+    picture.thumbnail((128, 128))
+    picture.save(buffer := io.BytesIO(), "png")
     return base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -1,21 +1,78 @@
-"""Forward passes over views of images. Those on a `Sample` are made once for all diagnostics."""
+"""Feeding views of images to a model. A pass on a `Sample` is made once for all diagnostics."""
 
 import contextlib
-from collections import defaultdict
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dgfreq.analysis.inputs import Images, batches, inferring
-from dgfreq.training.evaluation import band_views
+from dgfreq.fourier import high_pass, low_pass, to_range
+from dgfreq.fourier.basics import in_chunks, widen
+from dgfreq.training.evaluation import batch_indices, batch_size_for, run_model
+from dgfreq.training.probe import backward_batch_size
 
-# From a batch's place among the images, and the batch, to its views.
-Views = Callable[[slice, Tensor], Iterable[Tensor]]
-# 512 MB of features.
-_MOST_VALUES = 2**27
+# From a batch's indices among the images, and the batch, to what the model sees.
+View = Callable[[np.ndarray, Tensor], Tensor]
+BANDS = {"low": low_pass, "high": high_pass}
+# A float (N, C, H, W) tensor or array in [0, 1], or anything that is indexed like one.
+Images = Any
+
+
+def default_radii(size: int) -> list[float]:
+    """4, 8, 12 and 16 at 32 px, and in proportion at other sizes."""
+    return [size * eighths / 8 for eighths in (1, 2, 3, 4)]
+
+
+def bench_radii(size: int) -> list[float]:
+    """With two lower ones, below which most models have not yet climbed to their accuracy."""
+    return [size / 32, size / 16, *default_radii(size)]
+
+
+def take(images: Images, index: Any, model: nn.Module | None = None) -> Tensor:
+    """`images[index]`, on the model's device, in float32 or the model's wider type."""
+    part = torch.as_tensor(images[index])
+    if part.ndim != 4 or not part.is_floating_point():
+        raise ValueError("Images must be (N, C, H, W) floats in [0, 1]. Divide uint8 ones by 255.")
+    if part.amax() > 1.5 or part.amin() < -0.5:
+        raise ValueError("Images must be in [0, 1], not normalised. Let the model normalise them.")
+    weight = next(model.parameters(), None) if model is not None else None
+    if weight is None:
+        return part
+    return part.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
+
+
+def batches(
+    images: Images,
+    model: nn.Module | None = None,
+    batch_size: int | None = None,
+    backward: bool = False,
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Each batch's indices and images, as `model` takes them. `backward` makes them smaller."""
+    if not len(images):
+        raise ValueError("There are no images.")
+    side, device = images.shape[-1], take(images, slice(1), model).device
+    usual = backward_batch_size(side) if backward else batch_size_for(side, device)
+    for index in batch_indices(model, len(images), batch_size or usual):
+        yield index, take(images, index, model)
+
+
+def per_image(
+    function: Callable[[Tensor], Tensor], images: Images, batch_size: int | None
+) -> Tensor:
+    parts = (
+        in_chunks(function, widen(batch)).cpu() for _, batch in batches(images, None, batch_size)
+    )
+    return torch.cat(list(parts))
+
+
+def as_labels(labels: Any, images: Images) -> Tensor:
+    labels = torch.as_tensor(labels).cpu().long()
+    if labels.shape != (len(images),):
+        raise ValueError(f"{len(images)} images need as many labels, not {tuple(labels.shape)}.")
+    return labels
 
 
 class Outputs(NamedTuple):
@@ -23,33 +80,6 @@ class Outputs(NamedTuple):
 
     predicted: Tensor
     features: Tensor | None
-
-
-class Memory:
-    """One model's outputs, by view and by the rows of its dataset."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.room = model, _MOST_VALUES
-        self._parts: dict[Hashable, list[tuple[np.ndarray, Outputs]]] = defaultdict(list)
-
-    def keep(self, view: Hashable, rows: np.ndarray, outputs: Outputs) -> None:
-        if outputs.features is not None and outputs.features.numel() <= self.room:
-            self.room -= outputs.features.numel()
-        else:
-            outputs = Outputs(outputs.predicted, None)
-        self._parts[view].append((rows, outputs))
-
-    def recall(self, view: Hashable, rows: np.ndarray, features: bool) -> Outputs | None:
-        parts = [p for p in self._parts[view] if p[1].features is not None or not features]
-        if not parts:
-            return None
-        known, first = np.unique(np.concatenate([own for own, _ in parts]), return_index=True)
-        if not np.isin(rows, known).all():
-            return None
-        index = first[np.searchsorted(known, rows)]
-        predicted = torch.cat([own.predicted for _, own in parts])[index]
-        kept = [own.features for _, own in parts if own.features is not None]
-        return Outputs(predicted, torch.cat(kept)[index] if features else None)
 
 
 @contextlib.contextmanager
@@ -66,81 +96,83 @@ def _linear_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
         yield last
 
 
+def outputs_of(
+    model: nn.Module,
+    images: Images,
+    view: View = lambda index, batch: batch,
+    name: Hashable = None,
+    batch_size: int | None = None,
+    features: bool = False,
+) -> Outputs:
+    """One pass over the images, as each batch's `view`. Every pass starts from the same model.
+
+    A `Sample` remembers the outputs under `name`, so equal names must mean equal views.
+    """
+    remembers = name is not None and hasattr(images, "outputs")
+    known = images.outputs.get((model, name)) if remembers else None
+    if known and (known.features is not None or not features):
+        return known
+    indices: list[np.ndarray] = []
+    vectors: list[Tensor] = []
+
+    def viewed() -> Iterator[tuple[np.ndarray, Tensor]]:
+        # Features cost little to keep, and another diagnostic may ask for them.
+        with _linear_inputs(model if features or remembers else nn.Identity()) as last:
+            for index, batch in batches(images, model, batch_size):
+                yield index, view(index, batch)
+                indices.append(index)
+                vectors.extend(inputs.detach().flatten(1).float().cpu() for inputs in last)
+
+    outputs = Outputs(run_model(model, viewed()).argmax(1).cpu(), None)
+    if sum(map(len, vectors)) == len(images):
+        outputs = Outputs(outputs.predicted, torch.cat(vectors)[np.concatenate(indices).argsort()])
+    elif features:
+        raise ValueError("The model ends in no linear layer, and so has no penultimate features.")
+    if remembers:
+        images.remember((model, name), outputs)
+    return outputs
+
+
 def outputs_on(
     model: nn.Module,
     images: Images,
     names: Sequence[Hashable],
-    views: Views,
+    views: Callable[[np.ndarray, Tensor], Iterable[Tensor]],
     batch_size: int | None = None,
-    features: bool = False,
 ) -> list[Outputs]:
-    """The outputs on each of the `views`. Equal `names` must mean equal views of an image.
+    """`outputs_of` for each of a few views, which one function makes."""
 
-    Views that are named None are not remembered.
-    """
-    memory = getattr(images, "memory", None)
-    memory = memory if memory and memory.model is model and None not in names else None
-    known = [memory and memory.recall(name, images.rows, features) for name in names]
-    if all(known):
-        return [own for own in known if own]
-    # Features cost nothing to keep, and another diagnostic may ask for them.
-    reads = features or (memory is not None and len(images) <= 4096)
-    predicted, read = ([[] for _ in names] for _ in range(2))  # type: ignore[var-annotated]
-    with inferring(model), _linear_inputs(model if reads else nn.Identity()) as last:
-        for index, batch in batches(images, model, batch_size):
-            for number, view in enumerate(views(index, batch)):
-                if not known[number]:
-                    predicted[number].append(model(view).argmax(1))
-                    read[number] += [own.flatten(1).float().cpu() for own in last]
-                if features and not (known[number] or last):
-                    raise ValueError(
-                        "The model has no linear layer, and so no penultimate features."
-                    )
-    results = []
-    for name, own, labels, vectors in zip(names, known, predicted, read, strict=True):
-        if not own:
-            own = Outputs(torch.cat(labels).cpu(), torch.cat(vectors) if vectors else None)
-            if memory:
-                memory.keep(name, images.rows, own)
-        results.append(own)
-    return results
+    def nth(number: int) -> View:
+        return lambda index, batch: next(itertools.islice(views(index, batch), number, None))
+
+    return [outputs_of(model, images, nth(n), name, batch_size) for n, name in enumerate(names)]
 
 
-def clean_outputs(
-    model: nn.Module, images: Images, batch_size: int | None = None, features: bool = False
-) -> Outputs:
-    return outputs_on(model, images, ["clean"], lambda _, x: [x], batch_size, features)[0]
+def clean_predictions(model: nn.Module, images: Images, batch_size: int | None = None) -> Tensor:
+    return outputs_of(model, images, name="clean", batch_size=batch_size).predicted
 
 
 def band_outputs(
-    model: nn.Module,
-    images: Images,
-    radii: Sequence[float],
-    range_mode: str,
-    batch_size: int | None = None,
-    features: bool = False,
-) -> list[Outputs]:
-    """For each radius in turn, the outputs on the low-pass and then on the high-pass images."""
-    names = [(band, radius, range_mode) for radius in radii for band in ("low", "high")]
-    return outputs_on(
-        model, images, names, lambda _, x: band_views(x, radii, range_mode), batch_size, features
-    )
+    model: nn.Module, images: Images, band: str, radius: float, range_mode: str, **options: Any
+) -> Outputs:
+    """The outputs on the "low" or the "high" band. The options are those of `outputs_of`."""
+
+    def filtered(index: np.ndarray, batch: Tensor) -> Tensor:
+        return to_range(BANDS[band](batch, radius), range_mode)
+
+    return outputs_of(model, images, filtered, (band, radius, range_mode), **options)
 
 
 def share(hits: Tensor) -> float:
     return int(hits.sum()) / len(hits)
 
 
-def accuracy(
-    model: nn.Module, images: Images, labels: Tensor, batch_size: int | None = None
-) -> float:
-    return share(
-        clean_outputs(model, images, batch_size).predicted == torch.as_tensor(labels).cpu()
-    )
+def accuracy(model: nn.Module, images: Images, labels: Any, batch_size: int | None = None) -> float:
+    return share(clean_predictions(model, images, batch_size) == as_labels(labels, images))
 
 
 def penultimate_features(model: nn.Module, images: Images, batch_size: int | None = None) -> Tensor:
     """The input of the last linear layer that the model runs, as (N, D) on the CPU."""
-    features = clean_outputs(model, images, batch_size, features=True).features
-    assert features is not None
-    return features
+    outputs = outputs_of(model, images, name="clean", batch_size=batch_size, features=True)
+    assert outputs.features is not None
+    return outputs.features

@@ -1,14 +1,19 @@
 """The models and datasets that an analysis covers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from dgfreq.datasets.layout import key_of
+from dgfreq.datasets.loose import LooseImages
+from dgfreq.errors import UserError
+from dgfreq.hparams import resolve
+from dgfreq.inference.models import class_names, is_export, labels_by_key, open_model
 from dgfreq.inference.origin import DataOrigin
-from dgfreq.protocols import protocol_named
+from dgfreq.registry import DATASETS
 from dgfreq.reporting.comparison import baseline_of
 from dgfreq.reporting.entries import Entry
 from dgfreq.reporting.grouping import BenchmarkRuns, dataset_names, group_runs
@@ -16,32 +21,40 @@ from dgfreq.reporting.selected import reported_picks
 from dgfreq.reporting.selection import saved_pick
 from dgfreq.runs.collect import Run, collect, distinct_names
 from dgfreq.runs.folder import RunFolder
-from dgfreq.spec import target_name
+from dgfreq.runs.predictions import predictions_file
+from dgfreq.spec import Site, target_name
+from dgfreq.training.checkpoints import checkpoint_file
+
+
+class Model(msgspec.Struct, frozen=True):
+    """Where a model is, and what is known of it before it is opened.
+
+    Attributes:
+        checkpoint: a file, an exported folder or a timm name. Empty if there is no model.
+        run: the run's folder, if the model is analysed on that run's data.
+        history: (step, file) of the run's checkpoints over training.
+        probe: the file of gradient spectra that the run has recorded, if any.
+        predictions: "selected" or "last", if the run has stored this checkpoint's.
+        classes, input_shape: of a model that was given with other data.
+        is_its_own_judge: it lacks that data's classes, so its clean predictions are the labels.
+    """
+
+    checkpoint: str = ""
+    run: str = ""
+    history: list[tuple[int, str]] = []
+    probe: str = ""
+    predictions: str = ""
+    classes: list[str] = []
+    input_shape: tuple[int, ...] = ()
+    is_its_own_judge: bool = False
 
 
 class Subject(msgspec.Struct):
-    """A run's model, a model that was given with a folder of images, or a dataset.
-
-    Attributes:
-        columns: what identifies it in tables.
-        run: the run's folder, if the data is that run's own.
-        checkpoint: a file, an exported folder or a timm name. Empty for a dataset.
-        history: (step, file) of its checkpoints over training.
-        classes, input_shape: of a given model.
-        own_predictions: the folder's classes are not the model's, so its predictions are the
-            labels.
-    """
+    """Some data and, unless that is analysed alone, a model. `columns` name them in tables."""
 
     source: DataOrigin
     columns: dict[str, Any]
-    run: str = ""
-    checkpoint: str = ""
-    history: list[tuple[int, str]] = []
-    probe: str = ""
-    seconds_per_image: float = 0.0
-    classes: list[str] = []
-    input_shape: tuple[int, ...] = ()
-    own_predictions: bool = False
+    model: Model = Model()
 
 
 def _subject(
@@ -52,9 +65,9 @@ def _subject(
         re.fullmatch(r"(?:model_)?step(\d+)\.(?:pt|pkl)", p.name) for p in folder.path.iterdir()
     )
     history = sorted((int(match[1]), str(folder.path / match[0])) for match in files if match)
-    choice = saved_pick(run, last)
+    choice, which = saved_pick(run, last), "last" if last else "selected"
     if not run.by_domainbed:
-        checkpoint = str(folder.checkpoint("last" if last else "selected"))
+        checkpoint = str(folder.checkpoint(which))
     elif not (checkpoint := dict(history).get(choice.step, "")):
         # DomainBed keeps only the last model, so that is the one whose accuracy counts.
         choice, checkpoint = saved_pick(run, last=True), str(folder.path / "model.pkl")
@@ -71,12 +84,10 @@ def _subject(
         "_method": entry.algorithm,
         "_baseline": baseline.label if baseline else "",
     }
-    sources = 1 if protocol_named(record.protocol).by_epochs else len(group.domains) - len(targets)
-    # A training step costs about three forward passes.
-    seconds = (record.step_time or 0) / (3 * sources * record.hparams.get("batch_size", 32))
     probe = str(folder.gradient_spectra) if folder.gradient_spectra.exists() else ""
-    origin = DataOrigin.of(run, data_dir)
-    return Subject(origin, columns, run.path, checkpoint, history, probe, seconds)
+    stored = which if predictions_file(run.path, which).exists() else ""
+    model = Model(checkpoint, run.path, history, probe, stored)
+    return Subject(DataOrigin.of(run, data_dir), columns, model)
 
 
 def find_models(
@@ -98,7 +109,49 @@ def find_models(
             if not run.overwritten:
                 subjects.append(_subject(group, entry, run, name, data_dir, last))
     # The figures tell models apart by this column, and two sweeps may use the same folder names.
-    names = distinct_names(subject.run for subject in subjects)
+    names = distinct_names(subject.model.run for subject in subjects)
     for subject in subjects:
-        subject.columns["run"] = names[subject.run]
+        subject.columns["run"] = names[subject.model.run]
+    return subjects
+
+
+def find_dataset(name: str, hparams: Mapping[str, Any] | None, site: Site) -> list[Subject]:
+    values = resolve(DATASETS.get(name).space(), hparams or {})
+    return [Subject(DataOrigin(name, values, site.data_dir), {"dataset": name})]
+
+
+def _name_and_checkpoint(source: str, last: bool) -> tuple[str, str]:
+    if not (path := Path(source).expanduser()).exists():
+        return source, source
+    path = path.resolve()
+    is_run = path.is_dir() and not is_export(path)
+    return str(path), str(checkpoint_file(path, "last" if last else "selected") if is_run else path)
+
+
+def given_models(
+    sources: Sequence[str], site: Site, image_size: int | None, last: bool
+) -> list[Subject]:
+    """`--model`: any models, each on all images of `site.data_dir`."""
+    if not site.data_dir:
+        raise UserError("--model needs --data_dir, a folder or a table of images.")
+    folder, models, known = LooseImages(site.data_dir), {}, []
+    folder.find_classes(())  # An empty folder is refused before any weights are fetched.
+    for name, checkpoint in (_name_and_checkpoint(source, last) for source in sources):
+        network = open_model(checkpoint, image_size=image_size, text_classes=folder.classes)
+        if image_size not in (None, size := network.input_shape[1]):
+            raise UserError(f"{name} takes {size} px. Only a timm name takes others.")
+        classes = class_names(network, checkpoint)
+        models[name] = Model(checkpoint, classes=classes, input_shape=tuple(network.input_shape))
+        known.append(set(labels_by_key(network, classes)))
+    folder.find_classes(set.union(*known))
+    lacks_classes = not set(map(key_of, folder.classes)) <= set.intersection(*known)
+
+    names, subjects = distinct_names(models), []
+    about = {"trial": 0, "step": 0, "_baseline": next(iter(names.values()))}
+    about["labels"] = "own predictions" if lacks_classes else "folders"
+    for name, model in models.items():
+        data = DataOrigin("", folder.hparams | {"image_size": model.input_shape[1]}, site.data_dir)
+        columns = {"dataset": folder.title, "algorithm": names[name], "run": names[name]} | about
+        model = msgspec.structs.replace(model, is_its_own_judge=lacks_classes)
+        subjects.append(Subject(data, columns, model))
     return subjects

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from dgfreq.datasets.layout import key_of
 from dgfreq.errors import UserError, suggest
+from dgfreq.hparams import resolve
 from dgfreq.inference.origin import DataOrigin
 from dgfreq.networks.backbone import Backbone
 from dgfreq.networks.catalogue import architecture_named, as_backbone
-from dgfreq.networks.network import Normalize
+from dgfreq.networks.network import Network, Normalize
+from dgfreq.protocols.common import COMMON
 from dgfreq.protocols.inputs import Normalization
 from dgfreq.runs.collect import collect
 from dgfreq.spec import Site
@@ -70,7 +72,7 @@ def open_exported(folder: Path) -> TimmClassifier:
     return TimmClassifier(backbone, (config["mean"], config["std"]), config["input_size"]).eval()
 
 
-def _open_timm(name: str, image_size: int | None) -> TimmClassifier:
+def _open_timm(name: str, image_size: int | None, text_classes: Sequence[str]) -> nn.Module:
     import timm
 
     if not timm.is_model(name):
@@ -79,28 +81,44 @@ def _open_timm(name: str, image_size: int | None) -> TimmClassifier:
         raise UserError(f"{name!r} is neither a file, a folder nor a model of timm's. {hint}")
     architecture = architecture_named(name, True)
     config: Any = timm.get_pretrained_cfg(architecture.weights or name)
-    # CLIP's last layer leads to the space of text, and not to classes.
-    if not config.num_classes or ("clip" in name and "_in1" not in name):
+    shape = config.input_size[0], *[image_size or config.input_size[1]] * 2
+    is_clip = "clip" in name and "_in1" not in name  # Its last layer leads to the space of text.
+    if is_clip and any(text_classes):
+        head = {"backbone": name, "head_init": "text", "class_names": list(text_classes)}
+        model: Any = Network(shape, len(text_classes), resolve(COMMON, {}) | head)
+        model.classes = list(text_classes)
+        return model.eval()
+    if is_clip or not config.num_classes:
         raise UserError(f"{name} has no classifier. Train one on it, and give that run instead.")
     assert architecture.make_with_head
-    shape = config.input_size[0], *[image_size or config.input_size[1]] * 2
     backbone = architecture.make_with_head(shape)
     backbone.measure(name, shape)
     return TimmClassifier(backbone, architecture.normalization, shape).eval()
 
 
-def open_model(source: str, checkpoint: str = "selected", image_size: int | None = None) -> Any:
-    """A model with `input_shape` and `classes`. Only a timm name takes an `image_size`."""
-    path = Path(source).expanduser()
+def is_export(path: Path) -> bool:
     # A run's folder may hold an export too, of any of its checkpoints.
-    is_export = (path / "config.json").exists() and not (path / "results.jsonl").exists()
-    if path.is_dir() and not is_export:
+    return (path / "config.json").exists() and not (path / "results.jsonl").exists()
+
+
+def open_model(
+    source: str,
+    checkpoint: str = "selected",
+    image_size: int | None = None,
+    text_classes: Sequence[str] = (),
+) -> Any:
+    """A model with `input_shape` and `classes`.
+
+    Only a timm name takes an `image_size`. CLIP's gets a zero-shot head for `text_classes`.
+    """
+    path = Path(source).expanduser()
+    if path.is_dir() and not is_export(path):
         return checkpoints.load(path, checkpoint)
     if checkpoint != "selected":
         raise UserError(f"--checkpoint chooses within a run's folder, and {source} is not one.")
-    if is_export or path.name == "model.safetensors":
-        return open_exported(path if is_export else path.parent)
-    return checkpoints.load(path) if path.exists() else _open_timm(source, image_size)
+    if is_export(path) or path.name == "model.safetensors":
+        return open_exported(path if path.is_dir() else path.parent)
+    return checkpoints.load(path) if path.exists() else _open_timm(source, image_size, text_classes)
 
 
 def class_names(model: Any, source: str, given: Sequence[str] | None = None) -> list[str]:

@@ -1,5 +1,7 @@
 """Finding the data of a stored run again."""
 
+from typing import Any
+
 import msgspec
 
 from dgfreq.datasets import Data, Dataset
@@ -13,10 +15,16 @@ from dgfreq.training.splits import Splits, stored_splits
 
 
 class DataOrigin(msgspec.Struct, frozen=True):
-    """Enough to find data again and split it as a run did. With no dataset's name, any folder."""
+    """Enough to find data again and, given a run's `spec`, to split it as that run did.
 
-    spec: RunSpec
+    Attributes:
+        name: the dataset's. Empty for any folder or table of images.
+    """
+
+    name: str
+    hparams: dict[str, Any]
     data_dir: str | None
+    spec: RunSpec | None = None
     fingerprint: str = ""
 
     @classmethod
@@ -26,19 +34,22 @@ class DataOrigin(msgspec.Struct, frozen=True):
         if not info and args.dataset.endswith("MNIST"):  # DomainBed builds them from the seed.
             hparams = hparams | {"data_seed": args.seed}
         spec = RunSpec(
-            *(args.dataset, "ERM", args.test_envs, record.protocol, hparams),
+            *(args.dataset, args.algorithm, args.test_envs, record.protocol, hparams),
             trial_seed=args.trial_seed,
             holdout_fraction=info.spec.holdout_fraction if info else args.holdout_fraction,
         )
-        return cls(spec, data_dir or args.data_dir, record.dataset_fingerprint)
+        return cls(
+            args.dataset, hparams, data_dir or args.data_dir, spec, record.dataset_fingerprint
+        )
 
     def dataset(self, site: Site) -> Dataset:
         # A run has already accepted its data, and `splits` checks its fingerprint.
-        partial = site.allow_partial_data or bool(self.spec.test_envs)
-        kind = DATASETS.get(self.spec.dataset) if self.spec.dataset else LooseImages
-        return kind(self.data_dir, self.spec.hparams, partial)
+        partial = site.allow_partial_data or bool(self.spec)
+        kind = DATASETS.get(self.name) if self.name else LooseImages
+        return kind(self.data_dir, self.hparams, partial)
 
     def splits(self, dataset: Dataset, data: Data) -> Splits:
+        assert self.spec
         splits = stored_splits(self.spec, dataset, data, self.fingerprint)
         if self.fingerprint not in ("", splits.fingerprint):
             raise DatasetError(

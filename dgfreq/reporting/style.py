@@ -20,7 +20,7 @@ PALETTE = (
 )
 # As matplotlib names them, and as a page shows them.
 MARKERS = dict(zip("osD^vP<X>*", "●■◆▲▼✚◀✖▶★", strict=True))
-_OWN_COLOUR = ("ERM", "PhaMa", "AmplitudeMix", "FACT")
+_FIXED_COLOURS = ("ERM", "PhaMa", "AmplitudeMix", "FACT")
 _FONT = "DejaVu Sans"
 
 
@@ -45,8 +45,8 @@ def colours(labels: Iterable[str]) -> dict[str, str]:
     labels = list(dict.fromkeys(labels))
     assigned: dict[str, str] = {}
     for label in sorted(labels):
-        if (algorithm := label.partition(" (")[0]) in _OWN_COLOUR:
-            colour = PALETTE[_OWN_COLOUR.index(algorithm)]
+        if (algorithm := label.partition(" (")[0]) in _FIXED_COLOURS:
+            colour = PALETTE[_FIXED_COLOURS.index(algorithm)]
             if colour not in assigned.values():
                 assigned[label] = colour
     free = itertools.cycle([c for c in (*PALETTE[1:], PALETTE[0]) if c not in assigned.values()])
@@ -55,6 +55,11 @@ def colours(labels: Iterable[str]) -> dict[str, str]:
 
 def marker(label: str, colours: Mapping[str, str]) -> str:
     return list(MARKERS)[list(colours).index(label) % len(MARKERS)]
+
+
+def look(label: Any, colours: Mapping[str, str]) -> dict[str, Any]:
+    """The colour and marker of a label, as arguments of `plot` or `scatter`."""
+    return {"color": colours[str(label)], "marker": marker(str(label), colours)}
 
 
 @functools.cache

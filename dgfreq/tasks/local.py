@@ -1,5 +1,6 @@
 """Running a submission's tasks on this machine, and showing how far they are."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from dgfreq.tasks.pool import preload, run_pool
 from dgfreq.tasks.slots import make_slots, visible_gpus
 from dgfreq.tasks.work import Submission, Work
 
-_LAYOUT = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} [{elapsed}<{remaining}]"
+_LAYOUT = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} [{elapsed}{desc}]"
 # A log gets a line after this many silent seconds, or a tenth of the time so far if that is more.
 _SILENCE = 10
 
@@ -66,19 +67,32 @@ def _show_progress(
         return len(tasks) - len(pending) + sum(report.step / report.steps for report in reports)
 
     tqdm.monitor_interval = 0  # No thread in a process that forks.
-    started = spoke = time.monotonic()
+    started = spoke = expected_end = time.monotonic()
     with tqdm(total=len(tasks), disable=None, bar_format=_LAYOUT, smoothing=0) as bar:
         for task in events:
             now = time.monotonic()
             if task:
                 del pending[task]
+            if (done := amount_done()) > bar.n:
+                bar.n = done
+                expected_end = started + _total_seconds(now - started, done, len(tasks), slots)
+            left = ""
+            if expected_end > now + 1:
+                left = f", about {timedelta(seconds=round(expected_end - now))} left"
+            bar.set_description_str(left)
+            if task:
                 bar.write(f"{len(tasks) - len(pending)} of {len(tasks)} ended: {describe(task)}")
                 sys.stdout.flush()
-                spoke = now
-            if not bar.disable:
-                bar.n = amount_done()
-                bar.refresh()
-            elif now - spoke > max(_SILENCE, (now - started) / 10):
-                elapsed = timedelta(seconds=round(now - started))
-                print(f"At {amount_done():.1f} of {len(tasks)} after {elapsed}.", flush=True)
-                spoke = now
+            elif bar.disable and now - spoke > max(_SILENCE, (now - started) / 10):
+                elapsed, spoke = timedelta(seconds=round(now - started)), now
+                print(f"At {done:.1f} of {len(tasks)} after {elapsed}{left}.", flush=True)
+
+
+def _total_seconds(seconds: float, done: float, tasks: int, slots: int) -> float:
+    """How long all tasks take at this pace. 0 until enough have run, since their kinds differ."""
+    if done < min(tasks / 4, 4 * slots):
+        return 0
+    if done % 1:
+        return seconds * tasks / done
+    # Tasks that report no steps end in rounds, so the others of this round are nearly done.
+    return seconds * math.ceil(tasks / slots) / math.ceil(done / slots)

@@ -1,6 +1,6 @@
 """The one way to run a model over images, for training and for every other command."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
 from dgfreq.datasets.streaming import StreamedImages
 from dgfreq.errors import Diverged, Interrupted, UserError
-from dgfreq.fourier import low_pass, luma, to_range
+from dgfreq.fourier import luma
 from dgfreq.metrics import Predictions
 from dgfreq.training.isolation import isolated
 
@@ -62,6 +62,17 @@ def batches(
         yield index, fit_channels(prepare(*data.images.fetch(rows[index]), size, device), channels)
 
 
+def run_model(model: Any, indexed_batches: Iterable[tuple[np.ndarray, Tensor]]) -> Tensor:
+    """The logits of all batches, in the order of their indices. The model stays as it was."""
+    forward, indices, parts = getattr(model, "predict", model), [], []
+    with isolated(model), torch.no_grad():
+        for index, images in indexed_batches:
+            indices.append(index)
+            parts.append(forward(images).detach())
+    logits = torch.cat(parts)
+    return logits[to_device(np.argsort(np.concatenate(indices)), logits.device)]
+
+
 def logits_on(
     model: Any,
     data: Data,
@@ -74,13 +85,7 @@ def logits_on(
     Args:
         view: changes each batch of images before the model sees it.
     """
-    forward, indices, parts = getattr(model, "predict", model), [], []
-    with isolated(model), torch.no_grad():
-        for index, images in batches(model, data, rows, stop):
-            indices.append(index)
-            parts.append(forward(view(images)).detach())
-    logits = torch.cat(parts)
-    return logits[to_device(np.argsort(np.concatenate(indices)), logits.device)]
+    return run_model(model, ((i, view(images)) for i, images in batches(model, data, rows, stop)))
 
 
 def _summaries(logits: Tensor, labels: Tensor) -> list[np.ndarray]:
@@ -119,11 +124,3 @@ def predict(model: Any, data: Data, rows: np.ndarray, stop: Any = False) -> Pred
     if not np.isfinite(predictions.loss).all():
         raise Diverged("The model's outputs are no longer finite. Lower the learning rate.")
     return predictions
-
-
-def band_views(images: Tensor, radii: Sequence[float], mode: str = "minmax") -> Iterator[Tensor]:
-    """For each radius in turn, the low-pass and then the high-pass images."""
-    for radius in radii:
-        low = low_pass(images, radius)
-        yield to_range(low, mode)
-        yield to_range(images - low, mode)

@@ -9,13 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dgfreq.fourier import ring_numbers, spectral_density
-from dgfreq.networks.modes import evaluating, in_float32
+from dgfreq.networks.modes import in_float32
+from dgfreq.training.isolation import isolated
+
+# A backward pass keeps every activation: about 80 MB for each image of 224 px in ResNet-50, and
+# 300 MB in ViT-L. Networks for small images have no stride at first, and need nearly as much.
+_BACKWARD_PIXELS, _MOST_BACKWARD_IMAGES = 16 * 224 * 224, 64
+
+
+def backward_batch_size(image_size: int) -> int:
+    """How many images a backward pass takes, so that it fits a card of 11 GB."""
+    return max(1, min(_MOST_BACKWARD_IMAGES, _BACKWARD_PIXELS // image_size**2))
 
 
 @contextlib.contextmanager
 def differentiating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode in float32 with gradients on, after which the model is as it was."""
-    with evaluating(model), in_float32(model), torch.enable_grad():
+    with isolated(model), in_float32(model), torch.enable_grad():
         yield
 
 
@@ -42,8 +52,9 @@ def gradient_spectrum(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]
     parts = []
     with differentiating(model):
         for images, labels in batches:
-            gradients = input_gradients(model, _without_ties(images), labels)
-            parts.append(spectral_density(gradients, "gradient"))
+            size = backward_batch_size(images.shape[-1])
+            for part in zip(_without_ties(images).split(size), labels.split(size), strict=True):
+                parts.append(spectral_density(input_gradients(model, *part), "gradient"))
     curves = torch.cat(parts).double()
     kept = curves[curves.amax(1) > 0]
     summed = kept if len(kept) else curves

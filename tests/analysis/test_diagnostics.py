@@ -13,9 +13,14 @@ from torch.testing import assert_close
 
 from dgfreq import analysis, fourier
 from dgfreq.algorithms import ERM
+from dgfreq.analysis.diagnostics.corruption import corrupted
+from dgfreq.analysis.diagnostics.critical_band import _band
 from dgfreq.analysis.diagnostics.heatmap import default_epsilon, fourier_basis
 from dgfreq.analysis.diagnostics.shortcuts import frequencies_in
-from dgfreq.training.probe import input_gradients
+from dgfreq.analysis.diagnostics.suppression import shuffle_patches, smooth_texture
+from dgfreq.augment.pipeline import prepare
+from dgfreq.datasets import MiniDigits
+from dgfreq.training.probe import gradient_spectrum, input_gradients
 
 variance = analysis.interclass_variance
 
@@ -166,6 +171,7 @@ DIAGNOSTICS = {
     "indicators": {},
     "fourier_heatmap": {"window": 1},
     "grad_cam": {},
+    "suppressed_accuracy": {},
 }
 
 
@@ -308,18 +314,13 @@ def test_shortcuts_finds_a_pattern_in_one_class_and_none_in_a_control(cifar):
     assert len(control) == 10 and not control["shortcut"].any()
 
 
-@pytest.mark.parametrize("low", [2, 4])
-def test_critical_band_recovers_the_octave_that_a_model_was_trained_on(cifar, low):
-    def one_octave(images, labels):
-        """All other frequencies come from another image, and so say nothing."""
-        others = images[torch.randperm(len(images))]
-        return (others + fourier.band_pass(images - others, low, 2 * low)).clamp(0, 1), labels
-
-    many = [one_octave(*cifar["train"]) for _ in range(8)]
-    network = train(*map(torch.cat, zip(*many, strict=True)), 900, three_layers)
-    table = analysis.critical_band(network, *one_octave(*cifar["test"]))
-    assert table["low"][table["sensitivity"].idxmax()] == low
-    assert low < table["centre"][0] < 2 * low and table["width"][0] < 2.5
+def test_the_strokes_of_digits_are_no_shortcut():
+    data, rows = MiniDigits().load(), np.random.default_rng(0).permutation(900)
+    images = prepare(*data.images.fetch(rows), 32, torch.device("cpu"))
+    labels = torch.from_numpy(data.labels[rows])
+    network = train(images[:500], labels[:500], 100, three_layers)
+    table = analysis.frequency_shortcuts(network, images[500:], labels[500:])
+    assert table["clean_recall"].mean() > 0.7 and not table["shortcut"].any()
 
 
 def test_round_off_in_a_flat_region_does_not_change_the_gradient_spectrum(model, few):
@@ -332,12 +333,26 @@ def test_round_off_in_a_flat_region_does_not_change_the_gradient_spectrum(model,
     assert (exact - rounded).abs().max() < 0.02
 
 
-def test_a_sensitivity_that_only_rises_has_no_centre_but_a_peak_in_the_last_octave_has():
-    from dgfreq.analysis.diagnostics.critical_band import _fit
+@pytest.mark.parametrize(
+    ("sensitivities", "peak"),
+    [
+        ([2.8, 2.2, 1.7, 1.3, 1.0], "lowest"),
+        ([0, 0, 0, 0.3, 2.0], "highest"),
+        ([2.0, 2.1, 2.0, 2.1, 2.0], "none"),
+        ([2.0, 2.1, 1.0, 0.5, 0.1], "none"),
+    ],
+)
+def test_a_peak_that_may_lie_beyond_the_octaves_has_no_centre(sensitivities, peak):
+    band = _band(2.0 ** np.arange(1, 6), np.array(sensitivities), 0.25)
+    assert band["peak"] == peak and np.isnan([band["centre"], band["width"]]).all()
 
-    middles = 2.0 ** np.arange(0.5, 5)
-    assert np.isnan(_fit(middles, np.array([1.0, 1.3, 1.7, 2.2, 2.8]))).all()
-    assert 16 < _fit(middles, np.array([0, 0, 0, 0.3, 2.0]))[0] <= 32
+
+def test_the_band_is_the_gaussian_and_no_bound_is_taken_for_its_width():
+    octaves = np.arange(7.0)
+    band = _band(1.75 * 2**octaves, 3 * np.exp(-((octaves - 3.4) ** 2) / 2), 0.25)
+    assert [band["centre"], band["width"]] == pytest.approx([1.75 * 2**3.4, 2.3548], abs=1e-3)
+    narrow = _band(1.75 * 2**octaves, 3.0 * (octaves == 3), 0.25)
+    assert narrow["centre"] == pytest.approx(14, abs=0.1) and np.isnan(narrow["width"])
 
 
 def test_a_model_that_guesses_has_no_band(few):
@@ -385,3 +400,88 @@ def test_the_diagnostics_find_a_planted_band(cifar):
             9 <= rings.idxmax() <= 13,
         )
     assert findings == {"planted": (True, True, True), "control": (False, False, False)}
+
+
+def as_tensor(photos):
+    return torch.from_numpy(photos[:, :224, :224]).permute(0, 3, 1, 2) / 255
+
+
+def test_the_texture_filter_is_opencvs_with_the_authors_settings(photos):
+    cv2 = pytest.importorskip("cv2")
+    photos = np.ascontiguousarray(photos[:2, :224, :224])
+    expected = as_tensor(np.stack([cv2.bilateralFilter(photo, 12, 170, 75) for photo in photos]))
+    assert (expected - as_tensor(photos)).abs().max() > 0.1
+    assert_close(smooth_texture(as_tensor(photos)), expected, atol=1 / 255, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "grid"), [(224, 3), (32, 6), (16, 6)])
+def test_shuffling_moves_whole_patches_and_loses_none(side, grid):
+    images, size = torch.rand(2, 3, side, side), side // grid
+    shuffled = shuffle_patches(grid, np.arange(2), images)
+
+    def patches(image):
+        corners = itertools.product(range(0, grid * size, size), repeat=2)
+        return [image[:, y : y + size, x : x + size].numpy().tobytes() for y, x in corners]
+
+    for before, after in zip(map(patches, images), map(patches, shuffled), strict=True):
+        assert before != after and sorted(before) == sorted(after)
+
+
+def test_corruptions_are_the_librarys_and_the_same_for_every_model(photos):
+    library = pytest.importorskip("imagecorruptions")
+    images, index = as_tensor(photos[:2]), np.arange(2)
+    expected = [library.corrupt(photo[:224, :224], 3, "defocus_blur") for photo in photos[:2]]
+    assert_close(corrupted("defocus_blur", 3, index, images), as_tensor(np.stack(expected)))
+    small_and_grey = images[:, :1, ::8, ::8]
+    for name in ("gaussian_noise", "impulse_noise", "snow"):
+        together = corrupted(name, 2, index, small_and_grey)
+        assert together.shape == small_and_grey.shape and not together.equal(small_and_grey)
+        assert together[1:].equal(corrupted(name, 2, index[1:], small_and_grey[1:]))
+
+
+class Adapting(nn.Module):
+    """It centres by the batch, as test-time batch norm does, and drifts with every batch."""
+
+    EVAL_BATCH = 20
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+        self.register_buffer("drift", torch.zeros(10))
+
+    def forward(self, images):
+        logits = self.network(images)
+        self.drift += 0.5 * logits.detach().mean(0)
+        return logits - logits.mean(0) - self.drift
+
+
+def test_a_model_that_adapts_gets_its_shuffled_batches_and_starts_each_view_afresh(model, few):
+    order = few[1].argsort()
+    images, labels = few[0][order], few[1][order]
+    by_hand, shuffled = (
+        Adapting(copy.deepcopy(model)).eval(),
+        np.random.default_rng(0).permutation(60),
+    )
+    logits = torch.cat([by_hand(images[part]) for part in shuffled.reshape(3, 20)])
+    expected = (logits.argmax(1) == labels[shuffled]).double().mean().item()
+    adapting = Adapting(model)
+    analysis.gradient_spectra(adapting, images, labels)
+    table = analysis.band_accuracy(adapting, images, labels, [23, 23], "none")
+    assert table.query("band == 'low'")["accuracy"].tolist() == [expected] * 2
+    assert not adapting.drift.any()
+    features = [analysis.penultimate_features(network, images) for network in (adapting, model)]
+    assert_close(*features, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "most"), [(32, 64), (224, 16)])
+def test_backward_passes_get_batches_that_fit_a_small_card(monkeypatch, side, most):
+    """ViT-L keeps about 300 MB for an image of 224 px, and DenseNet-BC 100 MB for one of 32."""
+    monkeypatch.setattr("dgfreq.analysis.passes.batch_size_for", lambda *_: 256)
+    layers = nn.Conv2d(1, 2, 4, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)
+    network, sizes = nn.Sequential(*layers), set()
+    network.register_forward_pre_hook(lambda _, x: sizes.add(len(x[0]) * x[0].requires_grad))
+    images, labels = torch.rand(most + 30, 1, side, side), (torch.arange(most + 30) < 3).long()
+    gradient_spectrum(network, [(images, labels)])  # As --gradient_probe calls it.
+    analysis.grad_cam(network, images)
+    analysis.frequency_shortcuts(network, images, labels)
+    assert max(sizes) == most

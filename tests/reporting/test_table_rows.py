@@ -109,7 +109,9 @@ def test_superseded_runs_keep_a_row_that_nothing_current_relies_on(tmp_path):
     ]
     assert found["Mine (superseded)", "A"].flags == "superseded"
     assert found["Mine", "vs ERM"].text == ""
-    assert [model.run for model in find_models([tmp_path], None, False, False)] == [str(new)]
+    assert [subject.model.run for subject in find_models([tmp_path], None, False, False)] == [
+        str(new)
+    ]
     assert len(find_models([tmp_path], None, True, False)) == 3
 
 

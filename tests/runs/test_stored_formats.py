@@ -10,12 +10,11 @@ import torch
 from helpers import ROOT, cli, records, run_folders, sweep_status, write_plugin
 
 import dgfreq
-from dgfreq.analysis.inputs import Rows
-from dgfreq.analysis.passes import accuracy
 from dgfreq.datasets import MiniDigits
 from dgfreq.reporting import KINDS, dataframe
 from dgfreq.spec import RunSpec, Site
 from dgfreq.tasks.child import in_child
+from dgfreq.training.evaluation import predict
 from dgfreq.training.settings import Settings
 
 STORED = ROOT / "tests" / "stored"
@@ -38,9 +37,8 @@ def test_its_model_still_scores_what_its_record_says(sweep):
     (run,), data = run_folders(sweep), MiniDigits().load()
     reported = dataframe(sweep, rules=["training_domain"]).query("column == 'chalk'")["mean"].item()
     assert reported / 100 in [pytest.approx(record["env0_in_acc"]) for record in records(run)]
-    target = Rows(data, data.domains[0], (3, 16, 16))
     with torch.no_grad():
-        assert accuracy(dgfreq.load(run), target, target.labels) == pytest.approx(
+        assert predict(dgfreq.load(run), data, data.domains[0]).correct.mean() == pytest.approx(
             reported / 100, abs=0.005
         )
 

@@ -98,10 +98,10 @@ def test_a_bad_file_is_refused_before_anything_starts(tmp_path, text, message):
 
 def test_the_demo_ends_in_intervals_the_reliance_on_phase_and_a_next_command(tmp_path):
     assert "Plan: 24 runs" in cli("sweep", "launch", "--dry_run", cwd=tmp_path).stdout
-    text = cli("sweep", "launch", "--steps", 2, "--test_envs", 3, cwd=tmp_path).stdout
+    text = cli("sweep", "launch", "--steps", 21, "--test_envs", 1, cwd=tmp_path).stdout
     assert re.search(r"^PhaMa .* 3 +1 +[+-]\d+\.\d \[", text, re.M)
     for own in (text, cli("sweep", "launch", cwd=tmp_path).stdout):
-        assert "PhaMa follows the phase on" in own
+        assert "Phase reliance. " in own
         assert "python -m dgfreq.analyze report --input_dir sweep_output" in own
 
 

@@ -274,4 +274,4 @@ def test_diagnostics_go_through_the_same_launcher(tmp_path):
     cli("train", "--steps", 2, "--hparams", {"image_size": 16}, "--output_dir", tmp_path)
     flags = ("bands", "reliance", "--input_dir", tmp_path, "--max_images", 20, "--device", "cpu")
     assert "Submitted job" in cli("analyze", *flags, *SLURM).stdout
-    assert len((tmp_path / "analysis" / "bands.csv").read_text().splitlines()) == 1 + 4 * 8
+    assert len((tmp_path / "analysis" / "bands.csv").read_text().splitlines()) == 1 + 4 * 12

@@ -12,13 +12,12 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import dgfreq
-from dgfreq.analysis.inputs import Rows
-from dgfreq.analysis.passes import accuracy
 from dgfreq.datasets import MiniDigits
 from dgfreq.errors import UserError
 from dgfreq.networks import architecture_named
 from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
+from dgfreq.training.evaluation import predict
 from dgfreq.training.settings import Settings
 
 TINY = ("train", "--plugin", PLUGIN, "--dataset", "Tiny")
@@ -53,9 +52,10 @@ def test_a_hooked_model_is_scored_and_loaded_as_it_was_trained(call, tmp_path, m
     flags = "--algorithm Hooked --protocol paper --steps 40 --checkpoint_freq 99".split()
     call("train", *plugin, *flags, "--hparams", hparams, "--output_dir", tmp_path / "run")
     data, last = MiniDigits().load(), records(tmp_path / "run")[-1]
-    target = Rows(data, data.domains[0], (3, 16, 16))
     model = dgfreq.load(tmp_path / "run", "last")
-    assert accuracy(model, target, target.labels) == pytest.approx(last["env0_in_acc"], abs=0.005)
+    assert predict(model, data, data.domains[0]).correct.mean() == pytest.approx(
+        last["env0_in_acc"], abs=0.005
+    )
     assert last["env0_in_acc"] > 0.2
     assert model.classes == list("0123456789")
 

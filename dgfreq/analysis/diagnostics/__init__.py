@@ -1,1 +1,1 @@
-"""A file for each diagnostic: its measurement, figure, caption and summary."""
+"""The diagnostics, each with its measurement, figure, caption and summary."""

@@ -1,5 +1,6 @@
 """Accuracy on low-pass and high-pass images."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,26 +8,20 @@ import pandas as pd
 from torch import nn
 
 from dgfreq.analysis import panels
-from dgfreq.analysis.base import Colours, Diagnostic, Measure
+from dgfreq.analysis.base import Colours, Diagnostic, without_guessers
 from dgfreq.analysis.bench import Bench, Sample
-from dgfreq.analysis.inputs import (
-    Images,
-    as_labels,
-    default_radii,
-)
-from dgfreq.analysis.passes import (
-    accuracy,
-    band_outputs,
-    share,
-)
+from dgfreq.analysis.passes import BANDS, Images, as_labels, band_outputs, default_radii, share
 from dgfreq.registry import DIAGNOSTICS
+from dgfreq.reporting.marks import listed
 from dgfreq.reporting.sheet import Sheet
 
 
-def band_table(radii: Sequence[float]) -> pd.DataFrame:
-    """A row for each of `band_outputs`."""
-    rows = [(band, radius) for radius in radii for band in ("low", "high")]
-    return pd.DataFrame(rows, columns=["band", "radius"])
+def band_table(images: Images, radii: Sequence[float] | None, range_mode: str) -> pd.DataFrame:
+    """A row for each band at each radius."""
+    radii = default_radii(images.shape[-2]) if radii is None else radii
+    table = pd.DataFrame([(band, r) for r in radii for band in BANDS], columns=["band", "radius"])
+    table.attrs["range_mode"] = range_mode
+    return table
 
 
 def band_accuracy(
@@ -41,12 +36,12 @@ def band_accuracy(
 
     The columns are band ("low" or "high"), radius and accuracy (0 to 1).
     """
-    labels = as_labels(labels, images)
-    radii = default_radii(images.shape[-2]) if radii is None else radii
-    outputs = band_outputs(model, images, radii, range_mode, batch_size)
-    table = band_table(radii).assign(accuracy=[share(own.predicted == labels) for own in outputs])
-    table.attrs["range_mode"] = range_mode
-    return table
+    labels, table = as_labels(labels, images), band_table(images, radii, range_mode)
+    outputs = (
+        band_outputs(model, images, band, radius, range_mode, batch_size=batch_size)
+        for band, radius in table.values
+    )
+    return table.assign(accuracy=[share(output.predicted == labels) for output in outputs])
 
 
 def filter_terms(table: pd.DataFrame) -> str:
@@ -60,45 +55,49 @@ def filter_terms(table: pd.DataFrame) -> str:
 
 @DIAGNOSTICS.register
 class Bands(Diagnostic):
-    NAME, TITLE, PASSES = "bands", "Band accuracy", 8
+    NAME, TITLE = "bands", "Coarse or fine detail"
 
     def measure(self, bench: Bench) -> pd.DataFrame | None:
-        def of(own: Sample) -> pd.DataFrame:
-            mode, labels = bench.options.range_mode, own.labels
-            return band_accuracy(bench.model, own, labels, bench.radii, mode).assign(
-                range_mode=mode,
-                clean_accuracy=accuracy(bench.model, own, labels),
-                chance=int(labels.bincount().max()) / len(own),
-            )
+        def of(images: Sample) -> pd.DataFrame:
+            mode = bench.options.range_mode
+            table = band_accuracy(bench.model, images, images.labels, bench.radii, mode)
+            return table.assign(range_mode=mode, **images.clean_and_chance())
 
         return bench.each(bench.domains(), of)
 
     def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet:
         quantities = panels.by_band(table, 100 * table["accuracy"], "accuracy (%)")
         sheet, drawn = panels.lines_by_target(table, colours, "radius", panels.RADIUS, quantities)
-        for panel, own in drawn:
+        for panel, rows in drawn:
             panel.set_ylim(-3, 103)
-            if "chance" in own:
-                panel.axhline(100 * own["chance"].mean(), color="grey", ls=":", lw=1)
-                for label, model in own.groupby("algorithm"):
-                    clean = 100 * model["clean_accuracy"].mean()
-                    panel.axhline(clean, color=colours[str(label)], ls="--", lw=0.7)
-                sheet.note(
-                    "Dashed lines are the accuracies on clean images. The dotted one is chance: "
-                    "always naming the commonest class."
-                )
+            panels.log_frequencies(panel, sorted(rows["radius"].unique()))
+            if "chance" in rows:
+                panel.axhline(100 * rows["chance"].mean(), color="grey", ls=":", lw=1)
+                for label, clean in rows.groupby("algorithm")["clean_accuracy"].mean().items():
+                    panel.axhline(100 * clean, color=colours[str(label)], ls="--", lw=0.7)
+                sheet.note("Dashed lines are the accuracies on clean images, the dotted is chance.")
         return sheet
 
     def caption(self, table: pd.DataFrame) -> str:
-        reading = "A model relies on the frequencies over which its curve climbs or falls."
-        return f"{filter_terms(table)} {reading}"
+        return (
+            "Does a model need an image's fine detail, or do its coarse shapes suffice? "
+            f"{filter_terms(table)} A model relies on the frequencies over which its low-pass "
+            "curve climbs."
+        )
 
-    def summary(self, table: pd.DataFrame) -> Iterator[Measure]:
-        table = panels.on_targets(table).assign(value=table["accuracy"])
-        radius = table["radius"].min()
-        for band, words in (("low", "up to"), ("high", "above")):
-            yield Measure(
-                f"With only the frequencies {words} {radius:g} cycles per image, "
-                "{model} is right on {value} of images",
-                table[(table["band"] == band) & (table["radius"] == radius)],
+    def summary(self, table: pd.DataFrame) -> Iterator[str]:
+        """The least radius at which the low-pass curve has made most of its climb."""
+        table, where = table[table["band"] == "low"], "these images"
+        if (table["role"] == "source").any():
+            table, where = table[table["role"] == "source"], "source validation images"
+        algorithms = defaultdict(list)
+        for label, rows in without_guessers(table).groupby("algorithm", sort=False):
+            curve = rows.groupby("radius")[["accuracy", "clean_accuracy", "chance"]].mean()
+            climbed = curve.query("accuracy - chance >= 0.8 * (clean_accuracy - chance)")
+            if len(climbed):
+                algorithms[climbed.index[0]].append(str(label))
+        for radius, labels in sorted(algorithms.items()):
+            yield (
+                f"{listed(labels, ', ')}: the frequencies up to {radius:g} cycles per image give "
+                f"four fifths or more of the accuracy above chance, on {where}."
             )

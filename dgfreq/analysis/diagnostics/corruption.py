@@ -1,25 +1,28 @@
-"""Error on CIFAR-C."""
+"""Error on corrupted images: CIFAR-C's, or generated ones for any other data."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from dgfreq.analysis import panels
 from dgfreq.analysis.base import Colours, Diagnostic, Measure
-from dgfreq.analysis.bench import Bench
-from dgfreq.analysis.inputs import (
-    Images,
-    Rows,
-)
-from dgfreq.analysis.passes import (
-    accuracy,
-)
+from dgfreq.analysis.bench import Bench, Sample
+from dgfreq.analysis.passes import Images, accuracy, outputs_of, share
+from dgfreq.datasets.corruptions import CORRUPTIONS, SEVERITIES
+from dgfreq.errors import library
 from dgfreq.registry import DIAGNOSTICS
-from dgfreq.reporting import style
 from dgfreq.reporting.sheet import Sheet
+from dgfreq.training.evaluation import fit_channels
 from dgfreq.training.scores import sample
+
+# The library refuses smaller images.
+_LEAST_SIDE = 32
 
 
 def corruption_error(
@@ -36,47 +39,70 @@ def corruption_error(
     return pd.DataFrame(rows, columns=["corruption", "severity", "error"])
 
 
+def corrupted(name: str, severity: int, index: np.ndarray, batch: Tensor) -> Tensor:
+    """The images under one of `CORRUPTIONS`. Each is seeded by its index, alike for all models."""
+    corrupt = library("imagecorruptions", "corruptions", "Corrupting images").corrupt
+    large = F.interpolate(batch, max(_LEAST_SIDE, batch.shape[-1]), mode="bilinear")
+    pixels = large.mul(255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    results = []
+    for number, image in zip(index.tolist(), pixels, strict=True):
+        np.random.seed(number)  # Two corruptions have generators of their own.
+        seed = {"seed": number} if name in ("impulse_noise", "glass_blur") else {}
+        results.append(corrupt(image, severity, name, **seed))
+    images = torch.from_numpy(np.stack(results)).to(batch).permute(0, 3, 1, 2) / 255
+    return fit_channels(F.interpolate(images, batch.shape[2:], mode="area"), batch.shape[1])
+
+
+def _generated_errors(model: nn.Module, images: Sample) -> pd.DataFrame:
+    sets = [(name, severity) for name in CORRUPTIONS for severity in SEVERITIES]
+    outputs = (outputs_of(model, images, functools.partial(corrupted, *key)) for key in sets)
+    return pd.DataFrame(sets, columns=["corruption", "severity"]).assign(
+        error=[share(output.predicted != images.labels) for output in outputs],
+        clean_error=1 - accuracy(model, images, images.labels),
+        source="generated",
+    )
+
+
 @DIAGNOSTICS.register
 class Corruption(Diagnostic):
-    NAME, TITLE, PASSES = "corruption", "Corruption error", 0
-    NEEDS = "CIFAR runs, and CIFAR-C in their --data_dir (see `dgfreq download`)"
+    NAME, TITLE = "corruption", "Corruption error"
 
     def measure(self, bench: Bench) -> pd.DataFrame | None:
-        sets = {
-            key: Rows(
-                data,
-                sample(data.domains[0], bench.options.images or len(data.labels)),
-                bench.shape,
-                bench.device,
-            )
-            for key, data in bench.data.corruptions.items()
-        }
-        if not sets:
-            return None
-        table = corruption_error(bench.model, {key: (x, x.labels) for key, x in sets.items()})
-        return table.assign(images=[len(rows) for rows in sets.values()])
+        if not bench.data.corruptions:
+            errors = functools.partial(_generated_errors, bench.model)
+            return bench.each(bench.targets(share=0.25), errors)
+        tables = []
+        for key, data in bench.data.corruptions.items():
+            rows = sample(data.domains[0], bench.options.images or len(data.labels))
+            images = Sample(bench, data, rows)
+            table = corruption_error(bench.model, {key: (images, images.labels)})
+            tables.append(table.assign(images=len(images), source="CIFAR-C"))
+        return pd.concat(tables)
 
     def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet:
-        names = list(table["corruption"].unique())
-        sheet = Sheet(height=round(1.2 + 0.16 * len(names), 1))
-        panel = sheet.panel("", "Error (%)", margins=(1.25, 0.46, 0.14))
-        for label, own in table.groupby("algorithm", sort=False):
-            errors = 100 * own.groupby("corruption")["error"].mean().reindex(names)
-            look = {"marker": style.marker(str(label), colours), "color": colours[str(label)]}
-            panel.plot([*errors, errors.mean()], range(len(names) + 1), ls="", ms=4, **look)
-        panel.set_yticks(range(len(names) + 1), [*names, "mean"])
-        panel.invert_yaxis()
+        sheet = Sheet(table["target"].nunique(), 1.3 + 0.16 * table["corruption"].nunique())
+        for _, rows in table.groupby("target", sort=False):
+            errors = rows.pivot_table("error", "corruption", "algorithm", sort=False)
+            errors.loc["mean"] = errors.mean()
+            if "clean_error" in rows:
+                errors.loc["no corruption"] = rows.groupby("algorithm")["clean_error"].mean()
+            panels.dot_panel(sheet, panels.target_title(rows), "Error (%)", 100 * errors, colours)
         sheet.name_colours(table["algorithm"], colours)
         panels.note_sample(sheet, table, "per corruption and severity")
         return sheet
 
     def caption(self, table: pd.DataFrame) -> str:
+        source = "The mean is CIFAR-C's mCE only with all 15 corruptions and --max_images 0."
+        if "generated" in set(table["source"]):
+            source = (
+                "The corruptions were generated from these images, at strengths that are meant "
+                "for 224 px, so the errors are no published benchmark's."
+            )
         return (
-            "Error on corrupted test images, averaged over severities and seeds; lower is better. "
-            "The mean is the mCE only with all 15 corruptions and --max_images 0."
+            "Does a model still work on noisy, blurred or compressed images? This is its error, "
+            f"averaged over five severities and the seeds; lower is better. {source}"
         )
 
     def summary(self, table: pd.DataFrame) -> Iterator[Measure]:
-        yield Measure(
-            "{model} is wrong on {value} of corrupted images", table.assign(value=table["error"])
-        )
+        phrase = "{model} is wrong on {value} of corrupted images"
+        yield Measure(phrase, table.assign(value=table["error"]), self.TITLE)

@@ -14,15 +14,11 @@ from torch import Tensor, nn
 from dgfreq.analysis import panels
 from dgfreq.analysis.base import Colours, Diagnostic
 from dgfreq.analysis.bench import Bench, Sample
-from dgfreq.analysis.inputs import (
+from dgfreq.analysis.passes import (
     Images,
     as_labels,
     batches,
-    spread_over,
-    thumbnail,
-)
-from dgfreq.analysis.passes import (
-    clean_outputs,
+    clean_predictions,
 )
 from dgfreq.networks import Backbone
 from dgfreq.registry import DIAGNOSTICS
@@ -87,35 +83,32 @@ def grad_cam(
 
     `layer` names a module. The default is the last stage or feature map of 7 x 7 or more.
     """
-    maps = []
+    maps = torch.empty(len(images), *images.shape[2:])
     with differentiating(model):
-        for index, batch in batches(images, model, batch_size):
+        for index, batch in batches(images, model, batch_size, backward=True):
             logits, layers = _logits_and_layers(model, batch.detach().requires_grad_(), layer)
             chosen = logits.argmax(1) if classes is None else as_labels(classes, images)[index]
             score = logits.gather(1, chosen.to(logits.device)[:, None]).sum()
-            fine = F.interpolate(_coarse_maps(score, layers), batch.shape[2:], mode="bilinear")[
-                :, 0
-            ]
-            maps.append((fine / fine.amax((1, 2), keepdim=True).clamp_min(1e-30)).cpu())
-    return torch.cat(maps)
+            fine = F.interpolate(_coarse_maps(score, layers), batch.shape[2:], mode="bilinear")
+            maps[index] = fine[:, 0].to(maps)
+    return maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-30)
 
 
 def _overlaid(image: Tensor, heat: Tensor) -> str:
-    grey = thumbnail(image.mean(0, keepdim=True))
-    coloured = colormaps["viridis"](thumbnail(heat[None])[..., 0], bytes=True)[..., :3]
-    return panels.picture_text((0.45 * grey + 0.55 * coloured).astype(np.uint8))
+    coloured = torch.from_numpy(colormaps["viridis"](heat.numpy())[..., :3]).permute(2, 0, 1)
+    return panels.picture_text(0.45 * image.cpu().mean(0) + 0.55 * coloured)
 
 
 @DIAGNOSTICS.register
 class GradCam(Diagnostic):
-    NAME, TITLE, PASSES, ONE_SEED = "gradcam", "Grad-CAM", 0, True
+    NAME, TITLE, ONE_SEED = "gradcam", "Grad-CAM", True
 
     def measure(self, bench: Bench) -> pd.DataFrame | None:
-        def of(own: Sample) -> pd.DataFrame:
-            images = own[shown := spread_over(own, _SHOWN)]
-            predicted = clean_outputs(bench.model, own).predicted[shown]
+        def of(sample: Sample) -> pd.DataFrame:
+            images = sample[shown := panels.spread_over(len(sample), _SHOWN)]
+            predicted = clean_predictions(bench.model, sample)[shown]
             maps = grad_cam(bench.model, images, predicted)
-            return pd.DataFrame({"image": shown, "label": own.classes[shown]}).assign(
+            return pd.DataFrame({"image": shown, "label": sample.classes[shown]}).assign(
                 predicted=bench.class_names(predicted),
                 mean_activation=maps.mean((1, 2)).numpy(),
                 images=len(shown),
@@ -128,10 +121,10 @@ class GradCam(Diagnostic):
         if "_picture" not in table:
             return panels.NO_PICTURES
         sheet = Sheet(table["algorithm"].nunique(), panels.picture_height(2, lines=2))
-        for title, own in panels.by_model(table):
-            blank = own["mean_activation"] == 0
-            texts = own["label"] + "\n→ " + own["predicted"] + np.where(blank, " *", "")
-            pictures = list(zip(map(panels.picture_of, own["_picture"]), texts, strict=True))
+        for title, rows in panels.by_model(table):
+            blank = rows["mean_activation"] == 0
+            texts = rows["label"] + "\n→ " + rows["predicted"] + np.where(blank, " *", "")
+            pictures = list(zip(map(panels.picture_of, rows["_picture"]), texts, strict=True))
             panels.picture_panel(sheet, title, pictures, lines=2)
             if blank.any():
                 sheet.note("A star marks an image in which no region adds to that class's score.")
@@ -139,6 +132,7 @@ class GradCam(Diagnostic):
 
     def caption(self, table: pd.DataFrame) -> str:
         return (
-            "Below each image is its true class, and after the arrow the class that a row's first "
-            "seed predicts. Yellow regions support the predicted class."
+            "Where in an image does a model look? Yellow regions support the class that an "
+            "algorithm's first seed predicts. Below each image is its true class, and after the "
+            "arrow the predicted one."
         )

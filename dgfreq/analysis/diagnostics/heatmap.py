@@ -1,5 +1,6 @@
 """The Fourier heat map: error when noise of one frequency is added."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,16 +13,7 @@ from torch import Tensor, nn
 from dgfreq.analysis import panels
 from dgfreq.analysis.base import Colours, Diagnostic, Measure
 from dgfreq.analysis.bench import Bench, Sample
-from dgfreq.analysis.inputs import (
-    Images,
-    as_labels,
-    batches,
-    inferring,
-    take,
-)
-from dgfreq.analysis.passes import (
-    accuracy,
-)
+from dgfreq.analysis.passes import Images, accuracy, as_labels, outputs_of, share
 from dgfreq.registry import DIAGNOSTICS
 from dgfreq.reporting.sheet import Sheet
 
@@ -83,20 +75,15 @@ def fourier_heatmap(
         """A frequency and its opposite are the same cosine, so each pair is evaluated once."""
         return min((cell[0] % height, cell[1] % width), (-cell[0] % height, -cell[1] % width))
 
+    def noisy(wave: Tensor, index: np.ndarray, batch: Tensor) -> Tensor:
+        return torch.addcmul(batch, signs[index].to(batch), wave.to(batch)).clamp_(0, 1)
+
     def measure(wanted: Sequence[Frequency]) -> None:
-        waves = sorted(set(map(wave_of, wanted)) - errors.keys())
-        wrong = torch.zeros(
-            len(waves), dtype=torch.long, device=take(images, slice(1), model).device
-        )
-        with inferring(model):
-            for index, batch in batches(images, model, batch_size):
-                scale, answers = epsilon * signs[index].to(batch), labels[index].to(batch.device)
-                for number, wave in enumerate(waves):
-                    noisy = torch.addcmul(
-                        batch, scale, fourier_basis(height, width, *wave).to(batch)
-                    )
-                    wrong[number] += (model(noisy.clamp_(0, 1)).argmax(1) != answers).sum()
-        errors.update(zip(waves, (own / count for own in wrong.tolist()), strict=True))
+        for wave in sorted(set(map(wave_of, wanted)) - errors.keys()):
+            view = functools.partial(noisy, epsilon * fourier_basis(height, width, *wave))
+            errors[wave] = share(
+                outputs_of(model, images, view, None, batch_size).predicted != labels
+            )
 
     guessed: dict[Frequency, float] = {}
     if sparing:
@@ -109,25 +96,24 @@ def fourier_heatmap(
                 guessed[wave_of(cell)] = float(np.mean(around))
     measure([cell for cell in cells if wave_of(cell) not in guessed])
     known = guessed | errors
-    table = pd.DataFrame(
-        [(*cell, known[wave_of(cell)]) for cell in cells], columns=["u", "v", "error"]
-    )
+    table = pd.DataFrame(cells, columns=["u", "v"]).assign(error=[known[wave_of(c)] for c in cells])
     return table.assign(measured=[wave_of(cell) in errors for cell in cells]) if sparing else table
 
 
 @DIAGNOSTICS.register
 class Heatmap(Diagnostic):
-    NAME, TITLE, PASSES = "heatmap", "Fourier heat map", 6
+    NAME, TITLE = "heatmap", "Fourier heat map"
 
     def measure(self, bench: Bench) -> pd.DataFrame | None:
-        # Beyond 32 px all frequencies would take days on a CPU, so a 16 x 16 lattice stands for
-        # them.
+        # Beyond 32 px all frequencies would take days on a CPU, so take a 16 x 16 lattice.
         size = bench.shape[1]
         stride = 1 if size <= 32 else math.ceil(size / 16)
 
-        def of(own: Sample) -> pd.DataFrame:
-            table = fourier_heatmap(bench.model, own, own.labels, stride=stride, sparing=stride > 1)
-            clean = 1 - accuracy(bench.model, own, own.labels)
+        def of(images: Sample) -> pd.DataFrame:
+            table = fourier_heatmap(
+                bench.model, images, images.labels, stride=stride, sparing=stride > 1
+            )
+            clean = 1 - accuracy(bench.model, images, images.labels)
             return table.assign(
                 measured=table.get("measured", True),
                 clean_error=clean,
@@ -142,28 +128,23 @@ class Heatmap(Diagnostic):
         has_clean = "rise" in table
         table = table.assign(value=100 * table["rise" if has_clean else "error"])
         maps = [
-            (title, own, own.pivot_table("value", "u", "v"))
-            for title, own in panels.by_model(table)
+            (title, rows, rows.pivot_table("value", "u", "v"))
+            for title, rows in panels.by_model(table)
         ]
         if not (top := max(values.abs().max(axis=None) for *_, values in maps)):
             return "No single frequency changes the error of any model."
-        look = (
-            {"cmap": "RdBu_r", "vmin": -top, "vmax": top} if has_clean else {"vmin": 0, "vmax": top}
-        )
+        look = {"cmap": "RdBu_r", "vmin": -top} if has_clean else {"vmin": 0}
+        unit = "Rise (points)" if has_clean else "Error (%)"
         sheet = Sheet(table["algorithm"].nunique())
-        for title, own, values in maps:
-            title += f", clean error {own['clean_error'].mean():.0%}" if has_clean else ""
+        for title, rows, values in maps:
+            title += f", clean error {rows['clean_error'].mean():.0%}" if has_clean else ""
             panel = sheet.panel(title, "Cycles across", "Cycles down", panels.WITH_COLOUR_BAR)
-            panels.matrix(
-                sheet, panel, values, "Rise (points)" if has_clean else "Error (%)", **look
-            )
+            panels.matrix(sheet, panel, values, unit, vmax=top, **look)
             panel.set_aspect("equal")
         if table["trial"].nunique() > 1:
             sheet.note("Each map is the mean over seeds.")
         if not np.all(table.get("measured", True)):
-            sheet.note(
-                "Where a cell's neighbours agreed within their sampling error, it is their mean."
-            )
+            sheet.note("A cell whose neighbours agreed within their sampling error is their mean.")
         panels.note_sample(sheet, table, "each")
         return sheet
 
@@ -174,12 +155,12 @@ class Heatmap(Diagnostic):
             for size, epsilon in table.groupby("image_size")["epsilon"].first().items()
         )
         return (
-            "How far the error rises above that on clean images when a wave of one frequency is "
-            "added. The centre is the lowest frequency, and a model is sensitive where its map is "
-            f"red. In each channel the wave has an L2 norm of {sizes}."
+            "Which faint stripes mislead a model? Each cell adds a wave of one frequency to the "
+            "images, and shows how far the error rises. The centre is the lowest frequency, and a "
+            f"model is sensitive where its map is red. The waves have an L2 norm of {sizes}."
         )
 
     def summary(self, table: pd.DataFrame) -> Iterator[Measure]:
         # An image's rise lies between -1 and 1, but all frequencies rarely move it the same way.
         phrase = "A wave of one frequency, on average, costs {model} {value} of the images"
-        yield Measure(phrase, table.assign(value=table["rise"], variance=0.25))
+        yield Measure(phrase, table.assign(value=table["rise"], variance=0.25), "Harm of a wave")

@@ -37,13 +37,13 @@ class Training(Diagnostic):
         sheet = Sheet(table["target"].nunique())
         for key, name in quantities.items():
             scale = 100 if key in _MAIN and key != "loss" else 1
-            for target, own in table.groupby("target", sort=False):
+            for target, rows in table.groupby("target", sort=False):
                 panel = sheet.panel(f"target {target}", "Step", name)
                 panel.locator_params(axis="x", integer=True, nbins=4)
                 if is_plain:
-                    panels.seed_lines(sheet, panel, own, "step", key, colours, scale)
+                    panels.seed_lines(sheet, panel, rows, "step", key, colours, scale)
                     continue
-                for (label, _), run in own.groupby(["algorithm", "run"], sort=False):
+                for (label, _), run in rows.groupby(["algorithm", "run"], sort=False):
                     look = {"color": colours[str(label)], "lw": 0.7, "alpha": 0.6}
                     panel.plot(run["step"], scale * run[key], "." if len(run) == 1 else "-", **look)
         sheet.name_colours(table["algorithm"], colours)
@@ -55,6 +55,6 @@ class Training(Diagnostic):
 
     def caption(self, table: pd.DataFrame) -> str:
         return (
-            "What the runs recorded at each evaluation. A loss is the mean since the evaluation "
-            "before. A run with SWAD has one record, of its average."
+            "How did training go? These are the runs' records at each evaluation. A loss is the "
+            "mean since the evaluation before. A run with SWAD has one record, of its average."
         )

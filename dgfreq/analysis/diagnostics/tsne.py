@@ -1,21 +1,22 @@
-"""A t-SNE map of the target's features, by class."""
+"""t-SNE maps: of the target's features by class, and of the images' amplitudes by domain."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from dgfreq.analysis import panels
 from dgfreq.analysis.base import Colours, Diagnostic
 from dgfreq.analysis.bench import Bench, Sample
-from dgfreq.analysis.passes import (
-    penultimate_features,
-)
+from dgfreq.analysis.passes import Images, penultimate_features, per_image
+from dgfreq.fourier import radius_grid
+from dgfreq.fourier.amplitude import centred_amplitude
 from dgfreq.registry import DIAGNOSTICS
 from dgfreq.reporting.sheet import Sheet
 
-READING = "t-SNE puts similar points close together. Its axes and long distances mean little."
+_READING = "t-SNE puts similar points close together. Its axes and long distances mean little."
 
 
 def tsne(features: Any, seed: int = 0) -> np.ndarray:
@@ -31,21 +32,21 @@ def tsne(features: Any, seed: int = 0) -> np.ndarray:
     return TSNE(2, init="pca", perplexity=perplexity, random_state=seed).fit_transform(reduced)
 
 
-def is_mappable(features: Tensor) -> bool:
+def _is_mappable(features: Tensor) -> bool:
     return len(features) >= 4 and bool((features != features[0]).any())
 
 
 @DIAGNOSTICS.register
 class FeatureMap(Diagnostic):
-    NAME, TITLE, PASSES, ONE_SEED = "tsne", "t-SNE of features", 0, True
+    NAME, TITLE, ONE_SEED = "tsne", "t-SNE of features", True
     NEEDS = "checkpoints, and four images or more whose features differ"
 
     def measure(self, bench: Bench) -> pd.DataFrame | None:
-        def of(own: Sample) -> pd.DataFrame | None:
-            if not is_mappable(features := penultimate_features(bench.model, own)):
+        def of(images: Sample) -> pd.DataFrame | None:
+            if not _is_mappable(features := penultimate_features(bench.model, images)):
                 return None
             x, y = tsne(features).T
-            return pd.DataFrame({"label": own.classes, "x": x, "y": y})
+            return pd.DataFrame({"label": images.classes, "x": x, "y": y})
 
         return bench.each(bench.targets(), of)
 
@@ -53,14 +54,51 @@ class FeatureMap(Diagnostic):
         table = table.astype({"label": str})
         sheet = Sheet(table["algorithm"].nunique())
         classes = panels.categories(sorted(table["label"].unique()))
-        for title, own in panels.by_model(table):
-            panels.clusters(sheet, title, own, "label", classes)
+        for title, rows in panels.by_model(table):
+            panels.clusters(sheet, title, rows, "label", classes)
         sheet.name_colours(classes, classes)
         panels.note_sample(sheet, table, "each")
         return sheet
 
     def caption(self, table: pd.DataFrame) -> str:
         return (
-            "Each point is an image's features before the classifier, for a row's first seed. "
-            f"Tight, separate classes are good. {READING}"
+            "Does a model keep the target's classes apart? Each point is an image's features, for "
+            f"an algorithm's first seed. Tight, separate classes are good. {_READING}"
+        )
+
+
+def low_frequency_features(images: Images, batch_size: int | None = None) -> Tensor:
+    """(N, D): the log amplitude of the luma, up to a quarter of the height in cycles."""
+    low = radius_grid(*images.shape[-2:]) <= images.shape[-2] / 4
+    return per_image(
+        lambda x: centred_amplitude(x)[:, low.to(x.device)].log1p(), images, batch_size
+    )
+
+
+@DIAGNOSTICS.register
+class SpectraMap(Diagnostic):
+    NAME, TITLE, OF = "spectra_tsne", "t-SNE of amplitude spectra", "data"
+    NEEDS = "four different images or more"
+
+    def measure(self, bench: Bench) -> pd.DataFrame | None:
+        domains = bench.domains()
+        if not _is_mappable(features := torch.cat(list(map(low_frequency_features, domains)))):
+            return None
+        x, y = tsne(features).T
+        about = [(images.name, len(images)) for images in domains for _ in range(len(images))]
+        return pd.DataFrame(about, columns=["domain", "images"]).assign(x=x, y=y)
+
+    def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet | str:
+        if table["domain"].nunique() < 2:
+            return "There is one domain, so there are none to tell apart."
+        sheet, domains = Sheet(), panels.categories(table["domain"].tolist())
+        panels.clusters(sheet, "By domain", table, "domain", domains)
+        sheet.name_colours(domains, domains)
+        panels.note_sample(sheet, table)
+        return sheet
+
+    def caption(self, table: pd.DataFrame) -> str:
+        return (
+            "Does the amplitude give an image's domain away? Each point is one image's "
+            f"low-frequency amplitude, and it does if domains form clusters. {_READING}"
         )

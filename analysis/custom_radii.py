@@ -1,6 +1,6 @@
 """Call a diagnostic's function with settings of your own, and draw it with its usual figure.
 
-Usage: python analysis/own_radii.py SWEEP OUT
+Usage: python analysis/custom_radii.py SWEEP OUT
 """
 
 import sys
@@ -17,4 +17,4 @@ for bench in analysis.benches(sweep):
     (images,) = bench.targets()
     table = analysis.band_accuracy(bench.model, images, images.labels, radii=range(1, 9))
     tables.append(table.assign(**bench.subject.columns))
-analysis.figure("bands", pd.concat(tables)).savefig(output / "own_radii.pdf")
+analysis.figure("bands", pd.concat(tables)).savefig(output / "custom_radii.pdf")
