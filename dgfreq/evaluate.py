@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None) -> int:
     from dgfreq.inference import models, scoring
     from dgfreq.inference.classes import ClassMatch, read_class_map
     from dgfreq.networks.modes import set_precision
-    from dgfreq.reporting.formats import to_csv
+    from dgfreq.reporting.cells import to_csv
     from dgfreq.training import hardware
 
     load_plugins(args.plugins or ())

@@ -1,60 +1,57 @@
 """The sentences that open a report. None claims a difference that the evidence cannot support."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dgfreq.analysis.comparisons import Comparison
+from dgfreq.metrics import metric_named
 from dgfreq.reporting.layouts import AVERAGE
 from dgfreq.reporting.marks import listed
 from dgfreq.reporting.page import Finding
 from dgfreq.reporting.significance import MIN_PAIRS, Difference
-from dgfreq.reporting.tables import Leaderboard, Row, Table, paired_difference
+from dgfreq.reporting.tables import Cell, Leaderboard, paired_difference
 
 # For each measure. The list of comparisons has the others.
 _MOST_DIFFERENCES = 2
 
 
-def _with_interval(gap: Difference, digits: int = 1, unit: str = " points") -> str:
-    low, high = (f"{end:+.{digits}f}" for end in (gap.low, gap.high))
-    return f"{gap.mean:+.{digits}f}{unit}, with an interval of {low} to {high}"
+def _with_interval(gap: Difference, digits: int, is_percent: bool) -> str:
+    mean, low, high = (f"{value:+.{digits}f}" for value in (gap.mean, gap.low, gap.high))
+    return f"{mean}{' points' if is_percent else ''}, with an interval of {low} to {high}"
 
 
-def _lead(best: Row, rivals: Sequence[Row], column: str, table: Table) -> str:
-    """Whether the best row beats each rival. One that it cannot be told from is named."""
-    gaps: dict[str, Any] = {
-        row.label: paired_difference(best.cells[column], row.cells[column]) for row in rivals
-    }
+def _lead(best: Cell, rivals: Mapping[str, Cell], is_percent: bool) -> str:
+    """Whether the best row beats each rival. The one that is hardest to tell from it is named."""
+    gaps: dict[str, Any] = {label: paired_difference(best, cell) for label, cell in rivals.items()}
     if not all(gap and gap.stderr is not None for gap in gaps.values()):
         return f"Whether its lead is more than luck takes {MIN_PAIRS} seeds of each to tell."
-    # As many as the table allows for, so that the two agree.
-    in_table = (cell.difference.comparisons for cell in table.cells() if cell.difference)
-    comparisons = max([len(rivals), *in_table])
-    for gap in gaps.values():
-        gap.comparisons = comparisons
+    # At least as many as the table allows for, so that nothing is clear here and not there.
+    in_table = [cell.difference.comparisons for cell in (best, *rivals.values()) if cell.difference]
     rival, gap = max(gaps.items(), key=lambda item: item[1].p)
+    gap.comparisons = max([len(rivals), *in_table])
     text = f"Its lead over {rival} is {'clear' if gap.is_significant else 'not clear'}"
     if gap.is_significant and len(rivals) > 1:
         text = f"Its lead over each of the others is clear. The least clear is over {rival}"
     caveat = " See the table's notes." if any(gap.marks for gap in gaps.values()) else ""
-    return f"{text}: {_with_interval(gap)} from {gap.pairs} seeds.{caveat}"
+    return f"{text}: {_with_interval(gap, best.digits, is_percent)} from {gap.pairs} seeds.{caveat}"
 
 
 def best_methods(board: Leaderboard) -> Iterator[Finding]:
-    """For each table of accuracy, the best row and whether that is clear."""
+    """For each dataset's main table, the best row and whether that is clear."""
     for number, table in enumerate(board.tables, start=1):
         if table.kind != "accuracy":
             continue
+        metric, sign = metric_named(table.metric), -1 if table.lower_is_better else 1
         column = next((c for c in table.plotted if c.startswith(AVERAGE)), table.plotted[0])
         rows = [r for r in table.rows if r.contest is not None and r.cells[column].mean is not None]
-        winners = [table.rows[place] for place, name in sorted(table.best()) if name == column]
         for contest in dict.fromkeys(row.contest for row in rows):
-            rivals = [row for row in rows if row.contest == contest]
-            best = next((row for row in winners if row.contest == contest), rivals[0])
-            rivals.remove(best)
-            score = f"{best.cells[column].mean:.1f}% accuracy on unseen domains"
-            text = f"{best.label} has {score}, and nothing to be compared with."
-            if rivals:
-                text = f"{best.label} scores best: {score}. {_lead(best, rivals, column, table)}"
+            cells: dict[str, Any] = {r.label: r.cells[column] for r in rows if r.contest == contest}
+            best = cells.pop(label := max(cells, key=lambda name: sign * cells[name].mean))
+            score = f"{best.mean:.{best.digits}f}{'%' if metric.PERCENT else ''} {metric.TITLE}"
+            text = f"{label} has {score} on the test images, and nothing to be compared with."
+            if cells:
+                lead = _lead(best, cells, metric.PERCENT)
+                text = f"{label} scores best: {score} on the test images. {lead}"
             yield Finding(f"On {table.dataset}, {text}", f"table-{number}")
 
 
@@ -71,7 +68,7 @@ def _sentences(comparison: Comparison) -> Iterator[str]:
 
     clear = [(row, row.gap) for row in standings if row.gap and row.gap.is_significant]
     for row, gap in sorted(clear, key=lambda pair: -abs(pair[1].mean))[:_MOST_DIFFERENCES]:
-        size = _with_interval(gap, comparison.digits, " points" if measure.is_share else "")
+        size = _with_interval(gap, comparison.digits, measure.is_share)
         yield (
             f"{sentence(row.algorithm)}, against {values[row.baseline]} for {row.baseline}. "
             f"The difference{row.where} is clear: {size}."

@@ -17,7 +17,7 @@ from dgfreq.analysis.comparisons import Comparison, comparisons_figure, comparis
 from dgfreq.errors import UserError
 from dgfreq.files import usable_cores, write_bytes
 from dgfreq.reporting import style
-from dgfreq.reporting.formats import to_csv
+from dgfreq.reporting.cells import to_csv
 from dgfreq.reporting.page import Exhibit, Finding, Section
 from dgfreq.reporting.sheet import Sheet, plate_of
 from dgfreq.tasks.child import in_children

@@ -1,32 +1,20 @@
 """A leaderboard as text, Markdown, LaTeX, CSV, JSON, HTML or a DataFrame."""
 
-import csv
-import io
 import json
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from dgfreq.cli import print_utf8
 from dgfreq.reporting import latex
 from dgfreq.reporting.board import leaderboard
-from dgfreq.reporting.marks import Mark
+from dgfreq.reporting.cells import FIELDS, cells_as_csv, records
 from dgfreq.reporting.tables import Leaderboard, Table, one_line
 
 FORMATS = ("text", "markdown", "latex", "latex_document", "csv", "json", "html")
-_FIELDS = (
-    *("table", "dataset", "protocol", "selection", "setting", "row", "algorithm", "column"),
-    *("mean", "stderr", "seeds", "baseline", "difference", "difference_low", "difference_high"),
-    *("quoted", "flags", "text", "draws_min", "draws_max", "difference_flags", "precision", "code"),
-    *("metric", "select_by", "p", "adjusted_p", "comparisons"),
-)
-
-
-def _flags(marks: Iterable[Mark]) -> str:
-    return " ".join(dict.fromkeys(mark.name for mark in sorted(marks)))
 
 
 def _notes(board: Leaderboard) -> list[str]:
@@ -35,54 +23,14 @@ def _notes(board: Leaderboard) -> list[str]:
     return notes + board.notes
 
 
-def records(board: Leaderboard) -> list[dict[str, Any]]:
-    """One record per cell."""
-    result = []
-    for table in board.tables:
-        about = table.kind, table.dataset, table.protocol, table.selection, table.setting
-        for row in table.rows:
-            for column, cell in ((c, row.cells[c]) for c in table.columns if c in row.cells):
-                gap, draws = cell.difference, cell.draws.values()
-                values = (
-                    *(*about, row.label, row.algorithm, column, cell.mean, cell.stderr),
-                    *(len(cell.values) or (gap.pairs if gap else 0), row.baseline),
-                    *((gap.mean, gap.low, gap.high) if gap else (None, None, None)),
-                    *(row.quoted, _flags(cell.marks), str(cell)),
-                    *(min(draws, default=None), max(draws, default=None)),
-                    *(_flags(gap.marks if gap else ()), row.precision, row.code),
-                    *(table.metric, table.select_by),
-                    *((gap.p, gap.adjusted_p, gap.comparisons) if gap else (None, None, None)),
-                )
-                result.append(dict(zip(_FIELDS, values, strict=True)))
-    return result
-
-
 def dataframe(input_dirs: Iterable[str | Path] | str | Path, **options: Any) -> Any:
     """A pandas DataFrame with a row per cell. The options are those of `leaderboard`."""
     import pandas as pd
 
     board = leaderboard(input_dirs, **options)
-    frame = pd.DataFrame(records(board), columns=list(_FIELDS))
+    frame = pd.DataFrame(records(board), columns=list(FIELDS))
     frame.attrs["notes"] = _notes(board)
     return frame
-
-
-def to_csv(rows: Iterable[Mapping[str, Any]], fields: Sequence[str]) -> str:
-    """CSV in which a spreadsheet takes no text for a formula."""
-
-    def inert(value: Any) -> Any:
-        if isinstance(value, str) and re.match(r"\s*[=+@-].|[\t\r]", value, re.DOTALL):
-            return f"'{value}"
-        return None if value != value else value
-
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(map(inert, fields))
-    writer.writerows([inert(row[name]) for name in fields] for row in rows)
-    return buffer.getvalue()
-
-
-def cells_as_csv(board: Leaderboard) -> str:
-    return to_csv(records(board), _FIELDS)
 
 
 def _width(text: str) -> int:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from dgfreq.metrics import metric_named
 from dgfreq.reporting import style
+from dgfreq.reporting.cells import cells_as_csv
 from dgfreq.reporting.diagnostics import INDICATOR_TERMS
-from dgfreq.reporting.formats import cells_as_csv
 from dgfreq.reporting.labels import describe, rounded, show
 from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS
 from dgfreq.reporting.sheet import Plate, Sheet, plate_of, wrapped
@@ -19,7 +20,7 @@ _TERMS = {
     AVERAGE: "the unweighted mean of the columns before it",
     SEEDS: "how often training was repeated. A cell is their mean, ± its standard error",
     DRAWS: "the sets of hyperparameters among which each run was chosen",
-    "vs": "the difference in points, with its 95% interval. It is clear only if that excludes 0",
+    "vs": "the difference, with its 95% interval. It is clear only if that excludes 0",
 } | INDICATOR_TERMS
 # As many points as one panel shows legibly.
 _POINTS = 20
@@ -54,7 +55,9 @@ def _plot(table: Table, colours: dict[str, str]) -> Sheet:
     sheet, most = Sheet(), min(5, max(1, _POINTS // len(rows)))
     for start in range(0, len(table.plotted), most):
         columns = table.plotted[start : start + most]
-        unit = "Error (%)" if table.kind == "mce" else "Accuracy (%)"
+        unit = (
+            "Error (%)" if table.kind == "mce" else metric_named(table.metric or "accuracy").heading
+        )
         panel = sheet.panel(table.dataset, y=unit, margins=(0.62, 0.7, 0.14))
         for number, row in enumerate(rows):
             shift = 0.7 * ((number + 0.5) / len(rows) - 0.5)

@@ -62,9 +62,10 @@ def test_a_method_is_compared_only_on_the_targets_that_both_have():
     assert not claims(measure._replace(table=table.query("algorithm == 'ERM' or target == 't1'")))
 
 
-def best(**seeds):
+def best(metric="accuracy", **seeds):
     rows = [Row(k, k, {"Avg": Cell.over(dict(enumerate(values)))}) for k, values in seeds.items()]
-    table = Table("accuracy", "D", "", "", "", "", ["Avg"], rows, [], ["Avg"], ["Avg"])
+    table = Table("accuracy", "D", "", "", "", "", ["Avg"], rows, plotted=["Avg"], metric=metric)
+    table.lower_is_better = metric == "nll"
     return next(best_methods(Leaderboard([table], []))).text
 
 
@@ -73,6 +74,7 @@ def test_the_best_method_is_clear_only_if_it_beats_every_other():
     assert "Mine scores best: 81.2%" in best(ERM=erm, Mine=mine)
     assert "over ERM is clear: +10.2" in best(ERM=erm, Mine=mine)
     assert "over Wild is not clear" in best(ERM=erm, Wild=[50, 85, 60], Mine=mine)
+    assert "ERM scores best: 71.0 " in best("nll", ERM=erm, Mine=mine)
     assert "takes 3 seeds" in best(ERM=erm[:1], Mine=mine[:1])
     assert "nothing to be compared with" in best(ERM=erm)
 
