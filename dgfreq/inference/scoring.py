@@ -32,11 +32,9 @@ def match_classes(
         kept = [name for name in folder.classes if key_of(name) in known]
         if not (skip and kept):
             raise unknown_classes(unknown, known, may_skip=bool(kept))
-        before = len(folder.read_table().rows)
-        folder.keep_classes(kept)
+        count = folder.keep_classes(kept)
         folder.notes.append(
-            f"Left out {before - len(folder.read_table().rows)} images of classes that the model "
-            f"lacks: {', '.join(unknown)}."
+            f"Left out {count} images of classes that the model lacks: {', '.join(unknown)}."
         )
     return ClassMatch({name: known[key_of(name)] for name in folder.classes}, classes)
 

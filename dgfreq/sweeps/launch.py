@@ -56,7 +56,8 @@ def describe_task(payload: Any, folder: Path) -> str:
         run = Run(str(folder), *parse(files.results.read_bytes(), str(folder))[0][-1])
         dataset, pick = run.record.dataset_title, saved_pick(run)
         if files.done.exists():
-            scores = f": {pick.accuracy(spec.test_envs):.1%} on the target"
+            what = "" if run.select_by == "accuracy" else " accuracy"
+            scores = f": {pick.accuracy(spec.test_envs):.1%}{what} on the target"
             if run.record.val_acc is not None:
                 scores += f", {run.results.validation[pick.at]:.1%} on validation"
     target = target_name(task.run.domains, spec.test_envs)

@@ -149,6 +149,20 @@ def test_every_rule_chooses_the_draw_by_that_metric(tmp_path, rule):
     assert column(cells(tmp_path, rule=rule, metric="nll"), "A") == {"ERM": "1.500"}
 
 
+def test_given_splits_get_their_worst_group_and_name_each_images_domain(call, study, tmp_path):
+    table = pd.read_csv(study.parent / "t.csv")
+    table["split"] = table["domain"].map({"mnist": "train", "mnist_m": "val", "usps": "test"})
+    table["domain"] += np.where(table.index % 2, " odd", " even")
+    table.to_csv(tmp_path / "t.csv", index=False)
+    flags = "--dataset Folder --protocol given --steps 30 --checkpoint_freq 10 --data_dir".split()
+    hparams = {"backbone": "convnet", "image_size": 16, "batch_size": 8, "class_balanced": True}
+    call("train", *flags, tmp_path / "t.csv", "--hparams", hparams, "--output_dir", tmp_path / "r")
+    test = on_target(tmp_path / "r")
+    assert set(test["domain"]) == {"usps odd", "usps even"}
+    hits = (test["label"] == test["predicted"]).groupby([test["domain"], test["label"]])
+    assert cells(tmp_path / "r")["ERM", "Worst group"].mean == 100 * hits.mean().min()
+
+
 def test_the_lowest_loss_is_the_best(tmp_path):
     for algorithm, loss in (("ERM", 0.5), ("FACT", 0.25)):
         write_ours(tmp_path, algorithm, env0_in_nll=loss)
