@@ -122,6 +122,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     fix = functools.partial(add, action=_SetsHparams)
     fix("--hparams", type=json_object, metavar="JSON", help="hyperparameters to fix")
     fix("--select_by", metavar="METRIC", help="chooses checkpoints and draws (default: accuracy)")
+    add("--val_envs", type=int, nargs="+", help="domains that select, and never train")
     add("--steps", type=int, help="number of updates (default: the protocol's)")
     add("--checkpoint_freq", type=int, help="evaluate every N steps (default: the protocol's)")
     add("--holdout_fraction", type=float, help="share of each domain kept for validation")

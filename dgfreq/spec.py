@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A run as it was asked for, without any path. None means the protocol's choice.
 
     Attributes:
+        val_envs: the domains that select, and never train.
         row_name: what its sweep file calls its row. It is no part of the experiment.
         by_target: those of `hparams` for which each target has its own value.
         choice: a digest of all targets' values. Runs share a row only if they share it.
@@ -40,6 +42,7 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     row_name: str = ""
     by_target: tuple[str, ...] = ()
     choice: str = ""
+    val_envs: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return (
@@ -62,7 +65,12 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             raise UserError(
                 f"--holdout_fraction must lie between 0 and 1, not {self.holdout_fraction}."
             )
-        protocol_named(self.protocol)
+        names_domains = self.val_envs or self.test_envs != (0,)
+        if protocol_named(self.protocol).data_gives_roles and names_domains:
+            raise UserError(
+                f"Under the {self.protocol} protocol the data says what validates and what is "
+                "tested. Leave out --test_envs and --val_envs."
+            )
         if self.precision not in PRECISIONS:
             raise UserError(f"--precision must be one of {PRECISIONS}, not {self.precision!r}.")
         if self.skip_model_save and self.save_model_every_checkpoint:
@@ -79,6 +87,11 @@ class Site(msgspec.Struct, frozen=True):
     save_interval: float = 300.0
     compile: str = "auto"
     tensorboard: bool = False
+
+    @property
+    def has_table(self) -> bool:
+        """Whether `data_dir` is a user's table or its description, which only `Folder` reads."""
+        return os.path.isfile(self.data_dir or "")
 
 
 def target_name(domains: Sequence[str], held: Sequence[int]) -> str:

@@ -14,7 +14,7 @@ from dgfreq.spec import RunSpec, canonical
 def main(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="dgfreq train", description=__doc__)
     add = parser.add_argument
-    add("--dataset", default="MiniDigits", help="default: %(default)s")
+    add("--dataset", help="default: Folder if --data_dir is a file, and else MiniDigits")
     add("--algorithm", default="ERM", help="default: %(default)s")
     add("--test_envs", type=int, nargs="+", default=[0], help="held-out domains (default: 0)")
     add("--output_dir", type=cli.absolute_path, default="train_output", help="the run's folder")
@@ -26,10 +26,12 @@ def main(argv: Sequence[str] | None) -> int:
 
     site = cli.site_from(args)
     load_plugins(site.plugins)
+    args.dataset = args.dataset or ("Folder" if site.has_table else "MiniDigits")
     fields = cli.given(args, RunSpec.__struct_fields__)
     fields["protocol"] = args.protocol or DATASETS.get(args.dataset).PROTOCOL
     fields["hparams"] = canonical(args.hparams or {})
     fields["test_envs"] = tuple(sorted(set(args.test_envs)))
+    fields["val_envs"] = tuple(sorted(set(args.val_envs or ())))
     spec = RunSpec(**fields)
     spec.check()
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, cli, lacking
 
+from dgfreq.datasets.description import Description
 from dgfreq.registry import ALGORITHMS, DATASETS
 from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.config import Launcher, convert
@@ -43,6 +44,13 @@ def test_the_quick_start_runs_as_written(tmp_path):
     assert (tmp_path / "first_sweep" / "analysis" / "bands.png").exists()
     for python in blocks(ROOT / "docs" / "leaderboards.md", "python"):
         subprocess.run([sys.executable, "-c", python], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_a_spreadsheet_becomes_a_table_of_macro_f1_by_site(tmp_path, capfd):
+    run_page(ROOT / "docs" / "studies.md", tmp_path)
+    table = r"colon: macro-F1.*by subject.*Leeds +Oslo +Porto +Avg.*ERM +\d"
+    assert re.search(table, capfd.readouterr().out, re.S)
 
 
 def test_the_tutorial_ends_in_a_page_with_two_tables_and_two_figures(tmp_path):
@@ -87,7 +95,9 @@ def test_commands_files_and_links_are_valid(page, monkeypatch):
             importlib.import_module(f"dgfreq.{name}").main(words)
         assert all((ROOT / w).exists() for w in words if re.match(r"(sweeps|algorithms)/", w))
     for values in map(tomllib.loads, blocks(page, "toml")):
-        if "project" not in values:
+        if "table" in values:
+            convert(values, Description, None)
+        elif "project" not in values:
             convert(values, Sweep if "datasets" in values else Launcher, None)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (linked := page.parent / (target or page.name)).exists(), target

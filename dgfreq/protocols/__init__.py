@@ -58,6 +58,10 @@ class Protocol:
     data_gives_roles: bool = False
     steps: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
+    def env_names(self, dataset: Any) -> list[str]:
+        """What `test_envs` and a record's keys count."""
+        return ["test", "train"] if self.data_gives_roles else dataset.domain_names()
+
     def best_evaluation(self, scores: Sequence[float]) -> int:
         """The index of the highest score."""
         if self.last_wins_tie:

@@ -45,7 +45,8 @@ def _rules_for(
 ) -> tuple[list[SelectionRule], list[str]]:
     """The rules that get a table, and notes on those that do not."""
     allowed, rules, notes = allowed_rules(group.example), [], []
-    asked = [RULES.get(name, allowed[0]) for name in wanted] if wanted else allowed
+    by_name = RULES | {rule.name: rule for rule in allowed}
+    asked = [by_name.get(name, allowed[0]) for name in wanted] if wanted else allowed
     for rule in dict.fromkeys(asked):
         has_room = layout.holds_out_one and len(group.domains) > 2
         possible = rule in allowed and (has_room or not rule.needs_pairs)

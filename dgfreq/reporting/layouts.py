@@ -63,17 +63,18 @@ def column_names(group: BenchmarkRuns) -> list[str]:
 
 def _columns(sets: list[Held], group: BenchmarkRuns) -> tuple[str, list[Target], int]:
     names = column_names(group)
+    envs = [env for env in range(len(names)) if env not in group.example.record.val_envs]
 
     def sources(held: Held) -> str:
-        return "+".join(name for env, name in enumerate(names) if env not in held)
+        return "+".join(names[env] for env in envs if env not in held)
 
     if len(sets[0]) == 1:
-        return "", [Target(names[held[0]], held, held) for held in sets], len(names)
+        return "", [Target(names[held[0]], held, held) for held in sets], len(envs)
     if len(sets) == 1:
         targets = [Target(names[env], sets[0], (env,)) for env in sets[0]]
         return f" after training on {sources(sets[0])}", targets, len(targets)
     targets = [Target(f"from {sources(held)}", held, held) for held in reversed(sets)]
-    every_set = math.comb(len(names), len(sets[0]))
+    every_set = math.comb(len(envs), len(sets[0]))
     return f", mean of {len(sets[0])} unseen domains", targets, every_set
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,5 +176,10 @@ def needs_pairs(protocol: Protocol) -> bool:
 
 def allowed_rules(run: Run) -> list[SelectionRule]:
     """The rules that make sense for this run's table, the usual one first."""
-    names = ["last"] if run.record.single_source else protocol_named(run.spec.protocol).rules
-    return [RULES[name] for name in names]
+    protocol = protocol_named(run.spec.protocol)
+    rules = [RULES[name] for name in (["last"] if run.record.single_source else protocol.rules)]
+    if run.record.val_envs or protocol.data_gives_roles:
+        title = "the validation domains" if run.record.val_envs else "the validation images"
+        first = replace(rules[0], title=title)
+        return [first, *(rule for rule in rules[1:] if not rule.needs_pairs)]
+    return rules

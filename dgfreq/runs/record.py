@@ -101,6 +101,7 @@ class Record(msgspec.Struct, gc=False):
         resumed_from: the other code under which earlier steps of the run were made.
         dataset_title: what tables call the data, such as the name of a user's folder.
         downscaled_images, downscaling: how many images were stored smaller, and in which way.
+        val_envs: the validation domains, whether the command or the data named them.
         caveats: what a reader should know of the data, as one short sentence per kind of caveat.
     """
 
@@ -146,6 +147,7 @@ class Record(msgspec.Struct, gc=False):
     dataset_title: str = ""
     dataset_fingerprint: str = ""
     domains: tuple[str, ...] = ()
+    val_envs: tuple[int, ...] = ()
     split: str = ""
     chance_acc: float | None = None
     downscaled_images: int = 0

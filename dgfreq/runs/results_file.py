@@ -114,6 +114,7 @@ def resolved_by(record: Record) -> ResolvedRun:
         holdout_fraction=args.holdout_fraction,
         by_target=record.by_target,
         choice=record.choice,
+        val_envs=record.val_envs,
     )
     return ResolvedRun(
         spec=spec,

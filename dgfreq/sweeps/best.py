@@ -52,12 +52,14 @@ def _variant(entry: Entry, picks: dict[str, Pick]) -> dict[str, Any]:
 def _flags(group: BenchmarkRuns, pick: Pick) -> dict[str, Any]:
     """What a sweep file says once for all its runs."""
     record, info = pick.run.record, RunFolder(pick.run.path).read_info()
+    others = len(group.domains) - len(record.val_envs) - 1
     return {
         "protocol": record.protocol,
         "steps": record.args.steps,
         "checkpoint_freq": record.args.checkpoint_freq,
         "holdout_fraction": info.spec.holdout_fraction if info else None,
-        "single_source": len(record.args.test_envs) == len(group.domains) - 1 > 1,
+        "val_envs": record.val_envs or None,
+        "single_source": len(record.args.test_envs) == others > 1,
     }
 
 

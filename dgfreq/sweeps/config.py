@@ -19,6 +19,7 @@ class Sweep(msgspec.Struct, frozen=True):
     single_test_envs: bool = False
     single_source: bool = False
     test_envs: list[int] = []
+    val_envs: list[int] = []
     hparams: dict[str, Any] = {}
     grid: dict[str, Any] = {}
     variants: dict[str, list[dict[str, Any]]] = {}

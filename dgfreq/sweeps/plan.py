@@ -152,19 +152,22 @@ def _limit(count: int) -> None:
 
 
 def _held_out(dataset: Any, sweep: Sweep, protocol: Protocol) -> list[tuple[int, ...]]:
-    count = len(dataset.domain_names())
-    targets = sweep.test_envs or ([0] if dataset.SINGLE_SOURCE else range(count))
+    if protocol.data_gives_roles:
+        if sweep.test_envs or sweep.single_source:
+            raise UserError(f"The {protocol.name} protocol holds out no domain: the data decides.")
+        return [(0,)]
+    val_envs = {*sweep.val_envs, *dataset.validation_domains()}
+    envs = [env for env in range(len(dataset.domain_names())) if env not in val_envs]
+    targets = sweep.test_envs or ([0] if dataset.SINGLE_SOURCE else envs)
     for env in targets:
         dataset.check_test_envs([env])
     if sweep.single_source and not dataset.SINGLE_SOURCE:
-        if not (sources := [env for env in range(count) if env not in sweep.test_envs]):
+        if not (sources := [env for env in envs if env not in sweep.test_envs]):
             raise UserError("With --single_source, --test_envs must leave a domain to train on.")
-        return [tuple(env for env in range(count) if env != source) for source in sources]
+        return [tuple(env for env in envs if env != source) for source in sources]
     held: list[tuple[int, ...]] = [(env,) for env in targets]
-    if needs_pairs(protocol) and not sweep.single_test_envs and count > 2:
-        held += [
-            pair for pair in itertools.combinations(range(count), 2) if set(pair) & set(targets)
-        ]
+    if needs_pairs(protocol) and not (sweep.single_test_envs or val_envs) and len(envs) > 2:
+        held += [pair for pair in itertools.combinations(envs, 2) if set(pair) & set(targets)]
     return held
 
 
@@ -172,7 +175,7 @@ def _targets(
     row: PlannedRow, dataset: Any, sweep: Sweep, protocol: Protocol
 ) -> dict[tuple[int, ...], str]:
     """The row's held-out sets and their names. With values by target, only those that have some."""
-    names = dataset.domain_names()
+    names = protocol.env_names(dataset)
     held = {envs: target_name(names, envs) for envs in _held_out(dataset, sweep, protocol)}
     if not row.by_target:
         return held
@@ -189,6 +192,7 @@ def plan(sweep: Sweep, site: Site) -> list[RunSpec]:
         _check_subtables(table, sweep)
     _check_row_names(sweep)
     shared = {name: getattr(sweep, name) for name in _SHARED}
+    shared["val_envs"] = tuple(sorted(set(sweep.val_envs)))
     cells: list[tuple[dict[str, Any], range]] = []
     for name, algorithm in itertools.product(sweep.datasets, sweep.algorithms):
         for row in rows_of(algorithm, name, sweep):

@@ -25,7 +25,7 @@ from dgfreq.sweeps.update import Checked, other_data
 from dgfreq.training import hardware
 from dgfreq.training.code import current_libraries
 from dgfreq.training.experiment import Experiment
-from dgfreq.training.schedule import Schedule
+from dgfreq.training.schedule import Schedule, images_per_step
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import Splits, describe_splits, make_splits, stored_splits
 
@@ -36,8 +36,7 @@ class _Run(NamedTuple):
     splits: Splits
 
     def images_per_step(self) -> int:
-        batches = 1 if self.settings.protocol.by_epochs else len(self.splits.sources)
-        return batches * self.settings.hparams["batch_size"]
+        return images_per_step(self.settings, self.splits)
 
     def shape(self) -> str:
         """Equal for two runs if they can share compiled code."""
@@ -79,9 +78,9 @@ class Preflight:
         if data_key not in self.loaded:
             self.loaded[data_key] = settings.dataset, settings.dataset.load(), {}
         dataset, data, known = self.loaded[data_key]
-        # Every trial's splits have the same sizes, kind and fingerprint.
-        if (key := (spec.protocol, spec.holdout_fraction, spec.test_envs)) not in known:
-            dataset.check_test_envs(spec.test_envs)
+        # Every trial's splits have the same kind and fingerprint, and much the same sizes.
+        key = spec.protocol, spec.holdout_fraction, spec.test_envs, spec.val_envs
+        if key not in known:
             known[key] = splits = make_splits(spec, dataset, data)
             fingerprints = self.checked.fingerprints.setdefault(spec.dataset, {})
             fingerprints[digest(data_key, splits.kind)] = splits.fingerprint

@@ -55,6 +55,7 @@ class LaunchRequest:
         values |= {"grid": base.grid, "variants": base.variants, "plugins": []}
         if self.site.data_dir and not (self.is_demo or self.file or values.get("datasets")):
             values["datasets"] = _benchmarks_in(Path(self.site.data_dir))
+            values["datasets"] += ["Folder"] if self.site.has_table else []
         sweep = convert(_DEMO | values if self.is_demo else values, Sweep, self.file)
         if not (sweep.datasets and sweep.algorithms):
             raise UserError(

@@ -41,7 +41,8 @@ def differences(stored: ResolvedRun, wanted: ResolvedRun) -> list[str]:
         precision = "auto" if wanted.spec.precision == "auto" else run.precision
         run = run.replace(dataset_fingerprint="", split="", code={}, precision=precision)
         return canonical(run.identity()) | {
-            "holdout_fraction": run.spec.holdout_fraction or usual_share
+            "holdout_fraction": run.spec.holdout_fraction or usual_share,
+            "val_envs": list(run.spec.val_envs),
         }
 
     old, new = identity(stored), identity(wanted)
@@ -124,6 +125,7 @@ def description(
         dataset_title=dataset.title,
         dataset_fingerprint=info.dataset_fingerprint,
         domains=info.domains,
+        val_envs=tuple(experiment.splits.val_envs),
         split=info.split,
         chance_acc=float(np.bincount(sources).max() / len(sources)),
         downscaled_images=experiment.data.downscaled,

@@ -11,6 +11,11 @@ from dgfreq.training.settings import Settings
 from dgfreq.training.splits import Splits
 
 
+def images_per_step(settings: Settings, splits: Splits) -> int:
+    domains = min(len(splits.training), settings.hparams.get("domains_per_step", math.inf))
+    return settings.hparams["batch_size"] * (1 if settings.protocol.by_epochs else domains)
+
+
 class Schedule:
     """Everything here is a function of the seed and the step, so resuming needs no state."""
 
@@ -24,14 +29,14 @@ class Schedule:
         self.sources = splits.training
         self.frequency = settings.evaluate_every
         self.sizes = np.array([len(rows) for rows in self.sources])
-        self.drawn = min(len(self.sources), self.hparams.get("domains_per_step", math.inf))
+        self.images_per_step = images_per_step(settings, splits)
+        self.drawn = len(self.sources) if self.pooled else self.images_per_step // self.batch_size
         skips_empty = any(protocol_named(name).by_epochs for name in settings.algorithm.PROTOCOLS)
         if self.drawn < len(self.sources) and not skips_empty:
             raise UserError(
                 f"{spec.algorithm} needs images of every domain in each step. Set domains_per_step "
                 f"to {len(self.sources)}, and lower batch_size to suit."
             )
-        self.images_per_step = self.batch_size * (1 if self.pooled else self.drawn)
         if self.pooled:
             self.pool = np.concatenate(self.sources)
             self.owner = np.repeat(np.arange(len(self.sources)), self.sizes)

@@ -144,7 +144,8 @@ class Settings:
         algorithm = ALGORITHMS.get(spec.algorithm)
         if not issubclass(algorithm, Algorithm):
             raise UserError(f"{spec.algorithm} must derive from dgfreq.algorithms.Algorithm.")
-        dataset.check_test_envs(spec.test_envs)
+        if not protocol_named(spec.protocol).data_gives_roles:
+            dataset.check_test_envs(spec.test_envs)
         notes = list(getattr(algorithm, "NOTES", ()))
         hparams, searched = _resolve_hparams(spec, algorithm, dataset, notes)
         often = hparams["swad"] or protocol_named(spec.protocol).evaluates_often

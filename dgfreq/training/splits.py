@@ -45,10 +45,13 @@ class Splits:
     caveats: dict[str, str] = field(default_factory=dict)
 
     @property
+    def val_envs(self) -> list[int]:
+        return [env for env, rows in enumerate(self.inside) if not len(rows)]
+
+    @property
     def selecting(self) -> list[int]:
         """The envs whose `outside` rows make up the validation score."""
-        validation_domains = [env for env, rows in enumerate(self.inside) if not len(rows)]
-        return validation_domains or [env for env in self.sources if len(self.outside[env])]
+        return self.val_envs or [env for env in self.sources if len(self.outside[env])]
 
     def held_out(self, env: int) -> np.ndarray:
         """The rows of an env that the run never trained on and reports on."""
@@ -101,6 +104,8 @@ def has_validation(spec: RunSpec, dataset: Dataset) -> bool:
 
 def make_splits(spec: RunSpec, dataset: Dataset, data: Data) -> Splits:
     """The splits of a run that is to be trained."""
+    if not protocol_named(spec.protocol).data_gives_roles:
+        dataset.check_test_envs(spec.test_envs)
     splits = _deal(spec, dataset, data, _given(spec, dataset, data))
     others = [env for env in range(len(splits.names)) if env not in splits.targets]
     refuse_gross_leak(data, splits.used(others), splits.used(splits.targets))
@@ -134,7 +139,9 @@ def _given(spec: RunSpec, dataset: Dataset, data: Data) -> _Given:
     protocol, validation, test = protocol_named(spec.protocol), None, None
     if protocol.official_splits or not dataset.PUBLISHED:
         validation, test = dataset.official_validation(), dataset.official_test()
-    val_envs = sorted({*filled_by(validation)})
+    if wrong := set(spec.val_envs).difference(range(count := len(data.domain_sizes))):
+        raise UserError(f"--val_envs takes the domains 0 to {count - 1}, not {min(wrong)}.")
+    val_envs = sorted({*spec.val_envs, *filled_by(validation)})
     test_only = [] if protocol.tests_whole_target else filled_by(test)
     if spec.holdout_fraction is not None or not has_validation(spec, dataset):
         validation = None
@@ -169,19 +176,21 @@ def _hold_out_subjects(
 def _kind(given: _Given, names: Sequence[str], official: Sequence[bool], fraction: float) -> str:
     """The same for every target, so that a table keeps them together."""
     kind = f"seeded {100 - 100 * fraction:g}/{100 * fraction:g}" if fraction else "none"
-    if given.subjects and fraction:
+    if given.subjects:
         kind += " by subject"
     if any(official):
         kind = "official" if all(official) else f"official or {kind}"
     if given.val_envs:
         kind += f" + validation on {', '.join(names[env] for env in given.val_envs)}"
-    return kind if given.test is None else f"{kind} + given test"
+    if given.test is not None:
+        kind += " + whole given test" if given.test_only else " + given test"
+    return f"{kind} + given groups" if given.groups else kind
 
 
 def _deal(spec: RunSpec, dataset: Dataset, data: Data, given: _Given) -> Splits:
     protocol, validates = protocol_named(spec.protocol), has_validation(spec, dataset)
     fraction = (spec.holdout_fraction or protocol.holdout_fraction) if validates else 0.0
-    names, envs, targets = dataset.domain_names(), data.domains, list(spec.test_envs)
+    names, envs, targets = protocol.env_names(dataset), data.domains, list(spec.test_envs)
     test, held = (
         np.zeros(len(data.labels), bool) if mask is None else mask.copy()
         for mask in (given.test, given.validation)
@@ -192,14 +201,17 @@ def _deal(spec: RunSpec, dataset: Dataset, data: Data, given: _Given) -> Splits:
                 f"Under the {protocol.name} protocol the data says what trains and what is tested, "
                 f"and {dataset.title} does not. Give it splits, or use --protocol domainbed."
             )
-        names, envs = ["test", "train"], [np.flatnonzero(test), np.flatnonzero(~test)]
+        envs = [np.flatnonzero(test), np.flatnonzero(~test)]
     # What each env has to divide. Only runs of format version 2 divided test images.
     pools = [rows if test[rows].all() else rows[~test[rows]] for rows in envs]
     for env in given.val_envs:
         held[pools[env]] = True
     trainable = [e for e, rows in enumerate(envs) if not (test[rows].all() or e in given.val_envs)]
-    kind = _kind(given, names, [held[pools[env]].any() for env in trainable], fraction)
-    if given.subjects and validates:
+    official = [held[pools[env]].any() for env in trainable]
+    if all(official) or not validates:  # No split is drawn, so subjects change nothing.
+        given = given._replace(subjects=())
+    kind = _kind(given, names, official, fraction)
+    if given.subjects:
         _hold_out_subjects(np.array(given.subjects), pools, held, fraction, spec.trial_seed)
 
     def divide(env: int) -> tuple[np.ndarray, np.ndarray]:

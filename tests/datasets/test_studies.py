@@ -1,6 +1,7 @@
 """Studies as they are published: descriptions, subjects, given splits and validation domains."""
 
 import collections
+import json
 import re
 import shutil
 import sys
@@ -9,8 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, cli, records, run_folders, weights
 
+import dgfreq
 from dgfreq import datasets as D
 from dgfreq.errors import DatasetError, UserError
 from dgfreq.files import digest
@@ -324,3 +326,64 @@ def test_wilds_makes_that_of_the_metadata(domainbed, tmp_path, monkeypatch, fold
     paths = [path if "/" in path else f"train/{path}" for path in theirs._input_array]
     columns = theirs.y_array.tolist(), theirs.metadata_array[:, 0].tolist()
     assert list(zip(paths, *columns, map(names.get, theirs.split_array), strict=True)) == expected
+
+
+def launch(call, source, output, *flags, status=0):
+    flags += "--algorithms", "ERM", "CORAL", "--steps", 2, "--hparams", SMALL, "--n_hparams", 1
+    flags += "--data_dir", source, "--output_dir", output, "--skip_confirmation"
+    return call("sweep", "launch", *flags, status=status)
+
+
+def test_val_envs_select_and_their_labels_reach_no_weight(tmp_path, call):
+    flags = "--val_envs", 1, "--checkpoint_freq", 1
+    train(call, study(tmp_path / "data"), tmp_path / "run", *flags)
+    flipped = study(tmp_path / "other", label=lambda t: t["label"] ^ (t["domain"] == "b"))
+    train(call, flipped, tmp_path / "flipped", *flags)
+    torch.testing.assert_close(*(weights(tmp_path / name) for name in ("run", "flipped")))
+    for record, other in zip(records(tmp_path / "run"), records(tmp_path / "flipped"), strict=True):
+        assert record["val_acc"] == record["env1_out_acc"] == pytest.approx(1 - other["val_acc"])
+        assert record["val_loss"] != other["val_loss"]
+    table = dgfreq.predictions(tmp_path / "run")
+    assert len(table.query("domain == 'b' and split == 'val'")) == 42
+    assert "val_envs was [1]" in train(call, flipped, tmp_path / "flipped", *flags[2:], status=1)
+    assert "0 to 2, not 3" in train(call, flipped, tmp_path / "x", "--val_envs", 3, status=1)
+
+
+@pytest.mark.slow
+def test_a_sweep_holds_out_no_validation_domain(tmp_path, call):
+    plan = launch(call, with_roles(tmp_path, b="val"), tmp_path / "x", "--n_trials", 1, "--dry_run")
+    assert "Plan: 4 runs" in plan
+    text = launch(call, study(tmp_path), tmp_path / "sweep", "--val_envs", 0, "--n_trials", 1)
+    assert re.search(r"by the validation domains.*on a.*Algorithm +b +c +Avg ", text, re.S)
+    assert "leave-one" not in text
+
+
+@pytest.mark.slow
+def test_given_has_one_run_per_seed_and_a_table_of_all_test_images(tmp_path, call):
+    table, sweep = cameras(tmp_path), tmp_path / "sweep"
+    text = launch(call, table, sweep, "--protocol", "given", "--n_trials", 1)
+    assert "Plan: 2 runs" in text and len(text.splitlines()) < 40
+    run = next(run for run in run_folders(sweep) if records(run)[0]["args"]["algorithm"] == "ERM")
+    tested = dgfreq.predictions(run).query("split == 'test'")
+    assert set(tested["image"]) == set(pd.read_csv(table).query("split == 'test'")["path"])
+    hits = 100 * (tested["label"] == tested["predicted"])
+    worst = hits.groupby([tested["domain"], tested["label"]]).mean().min()
+    assert re.search(rf"ERM +{hits.mean():.1f}[ ~]+{worst:.1f}", text)
+    refusal = launch(call, table, sweep, "--protocol", "given", "--test_envs", 1, status=1)
+    assert "holds out no domain" in refusal
+
+
+@pytest.mark.slow
+def test_evaluate_and_analyze_take_the_description_that_trained(tmp_path, call):
+    source = described(cameras(tmp_path, 10), "classes = { 0 = 'empty', 1 = 'animal' }")
+    train(call, source, run := tmp_path / "run", "--protocol", "given")
+    scores = json.loads(call("evaluate", run, "--data_dir", source, "--format", "json"))
+    assert (scores["images"], set(scores["classes"])) == (76, {"animal", "empty"})
+    for flags, domains in (
+        (("--input_dir", run), {"test", "train"}),
+        (("--model", run, "--data_dir", source), set("0123456789")),
+    ):
+        out = tmp_path / flags[0].strip("-")
+        cli("analyze", "bands", *flags, "--radii", 4, "--output_dir", out)
+        found = set(pd.read_csv(out / "bands.csv", dtype=str)["domain"])
+        assert found and found <= domains
