@@ -182,11 +182,6 @@ class NegativeLogLikelihood(Metric):
         return float(predictions.loss.mean(dtype=np.float64))
 
 
-def calibration_bins(confidence: np.ndarray) -> np.ndarray:
-    """Each image's bin, of 15 equal ones. A bin includes its upper edge (Guo et al., 2017)."""
-    return np.ceil(confidence * _CALIBRATION_BINS).astype(int)
-
-
 @METRICS.register
 class CalibrationError(Metric):
     """The gap between confidence and accuracy in each bin, weighted by the bin's images."""
@@ -196,8 +191,9 @@ class CalibrationError(Metric):
 
     def __call__(self, predictions: Predictions) -> float:
         gaps = predictions.confidence - predictions.correct
-        by_bin = np.bincount(calibration_bins(predictions.confidence), gaps)
-        return float(np.abs(by_bin).sum() / len(gaps))
+        # A bin includes its upper edge (Guo et al., 2017).
+        bins = np.ceil(predictions.confidence * _CALIBRATION_BINS).astype(int)
+        return float(np.abs(np.bincount(bins, gaps)).sum() / len(gaps))
 
 
 @METRICS.register

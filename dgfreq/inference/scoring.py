@@ -17,7 +17,6 @@ from dgfreq.datasets.progress import progress
 from dgfreq.errors import UserError
 from dgfreq.inference.classes import ClassMatch, Labels, unknown_classes
 from dgfreq.metrics import Predictions, all_metrics
-from dgfreq.training.evaluation import fit_channels as fit_channels
 from dgfreq.training.evaluation import groups_of, logits_on, predictions_from
 
 # With more domains, the table of classes has no column for each.

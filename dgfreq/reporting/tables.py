@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dgfreq.reporting.marks import UNEQUAL, UNEVEN, Mark, legend
-from dgfreq.reporting.significance import MIN_PAIRS as MIN_PAIRS
 from dgfreq.reporting.significance import Difference, allow_for_each_other, paired_test
 
 
