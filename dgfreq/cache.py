@@ -49,10 +49,10 @@ def _named(entries: dict[str, list[Path]], names: Sequence[str]) -> dict[str, li
     """A name also stands for the titles that add to it in brackets."""
     found: dict[str, list[Path]] = {}
     for name in names:
-        own = [t for t in entries if bare(name) in (bare(t), bare(t.partition(" (")[0]))]
-        if not own:
+        titles = [t for t in entries if bare(name) in (bare(t), bare(t.partition(" (")[0]))]
+        if not titles:
             raise UserError(f"The cache holds no dataset {name!r}. {suggest(name, entries)}")
-        found |= {title: entries[title] for title in own}
+        found |= {title: entries[title] for title in titles}
     return found
 
 

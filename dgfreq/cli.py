@@ -101,7 +101,7 @@ def add_model_flags(parser: Any, what: str) -> None:
 def add_site_flags(parser: Any) -> None:
     """Flags for `Site`. Those that are not given are None."""
     add = parser.add_argument
-    add("--data_dir", type=absolute_path, help="the folder that holds the datasets")
+    add("--data_dir", type=absolute_path, help="the datasets' folder, a table or a description")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add(
         "--allow_partial_data",

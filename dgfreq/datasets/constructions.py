@@ -74,10 +74,10 @@ def _cdes(
     out, rng = _copy(clean), torch.Generator().manual_seed(data_seed)
     train = clean.domains[1]
     for owner in np.unique(owners):
-        if not len(own := train[owners[train] == owner]):
+        if not len(fitted_on := train[owners[train] == owner]):
             raise DatasetError(f"The class {clean.classes[owner]} has no training images.")
         spectral_filter = cdes.SpectralFilter((3, 32, 32), rng, data_peak)
-        batches = _shuffled_batches(own, rng)
+        batches = _shuffled_batches(fitted_on, rng)
         with progress(f"Fitting filter {owner}", data_fit_steps, "steps") as report:
             for step in range(data_fit_steps):
                 spectral_filter.fit_step(_floats(clean, next(batches)), rng)

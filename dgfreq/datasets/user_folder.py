@@ -106,7 +106,7 @@ class Folder(ImageFolderDomains):
     def read_table(self) -> Table:
         table = self._file_table if self.file else super().read_table()
         # `{train,val,test}/<class>/` has no other domains than its splits.
-        if VALIDATION in map(split_named, table.domains):
+        if {VALIDATION, TEST} <= set(map(split_named, table.domains)):
             for row in table.rows:
                 row.split = row.split or split_named(row.domain)
         return table

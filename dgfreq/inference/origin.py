@@ -36,6 +36,7 @@ class DataOrigin(msgspec.Struct, frozen=True):
         spec = RunSpec(
             *(args.dataset, args.algorithm, args.test_envs, record.protocol, hparams),
             trial_seed=args.trial_seed,
+            val_envs=record.val_envs,
             holdout_fraction=info.spec.holdout_fraction if info else args.holdout_fraction,
         )
         return cls(

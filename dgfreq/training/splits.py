@@ -141,7 +141,7 @@ def _given(spec: RunSpec, dataset: Dataset, data: Data) -> _Given:
         validation, test = dataset.official_validation(), dataset.official_test()
     if wrong := set(spec.val_envs).difference(range(count := len(data.domain_sizes))):
         raise UserError(f"--val_envs takes the domains 0 to {count - 1}, not {min(wrong)}.")
-    val_envs = sorted({*spec.val_envs, *filled_by(validation)})
+    val_envs = sorted({*spec.val_envs, *set(filled_by(validation)).difference(spec.test_envs)})
     test_only = [] if protocol.tests_whole_target else filled_by(test)
     if spec.holdout_fraction is not None or not has_validation(spec, dataset):
         validation = None
@@ -218,8 +218,8 @@ def _deal(spec: RunSpec, dataset: Dataset, data: Data, given: _Given) -> Splits:
         rows, tested = pools[env], envs[env][test[envs[env]]]
         is_whole = protocol.tests_whole_target or dataset.SINGLE_SOURCE or env in given.test_only
         if env in targets and env in given.val_envs:
-            raise UserError(f"{names[env]} is a validation domain. Choose other --test_envs.")
-        if env in targets and is_whole:
+            raise UserError(f"{names[env]} is in both --val_envs and --test_envs. Choose one.")
+        if env in targets and (is_whole or held[envs[env]].all()):
             return tested if len(tested) else rows, rows[:0]
         if env not in targets and test[rows].all():
             raise UserError(
@@ -251,9 +251,8 @@ def _deal(spec: RunSpec, dataset: Dataset, data: Data, given: _Given) -> Splits:
     fingerprint = given.fingerprint(data)
     splits = Splits(names, inside, outside, sources, targets, training, kind, fraction, fingerprint)
     validation = np.concatenate([outside[env] for env in (*sources, *given.val_envs)])
-    splits.caveats.update(
-        caveats_of(data, np.concatenate(training), validation, splits.used(targets))
-    )
+    trained_on = np.concatenate(training)
+    splits.caveats.update(caveats_of(data, trained_on, validation, splits.used(targets)))
     return splits
 
 

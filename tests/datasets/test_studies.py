@@ -16,6 +16,8 @@ import dgfreq
 from dgfreq import datasets as D
 from dgfreq.errors import DatasetError, UserError
 from dgfreq.files import digest
+from dgfreq.inference.origin import DataOrigin
+from dgfreq.runs.collect import collect
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.settings import Settings
@@ -240,8 +242,22 @@ def test_a_domain_of_val_images_selects_and_never_trains(tmp_path, fields):
     assert (splits.sources, splits.selecting, len(splits.outside[1])) == ([2], [1], 42)
     assert {name[0] for name in data.names[np.concatenate(splits.training)]} == {"c"}
     assert re.search(r"b +validation +- +42", describe_splits(dataset, data, [splits]))
-    with pytest.raises(UserError, match="b is a validation domain"):
-        split(table, 1, **fields)
+    as_target = split(table, 1, **fields)[2]
+    assert (as_target.val_envs, as_target.selecting) == ([], [0, 2])
+    with pytest.raises(UserError, match="a is in both --val_envs and --test_envs"):
+        split(table, val_envs=(0,), **fields)
+
+
+def test_folders_named_as_splits_have_those_roles(tmp_path):
+    parts = ("train", "val", "test")
+    put(tmp_path, [f"{part}/{label}/{n}.png" for part in parts for label in "ab" for n in range(5)])
+    for protocol in ("domainbed", "given"):
+        _, data, splits = split(tmp_path, 0, protocol)
+        sides = splits.training[0], splits.outside[splits.selecting[0]], splits.inside[0]
+        assert [{name.split("/")[0] for name in data.names[rows]} for rows in sides] == [
+            {part} for part in parts
+        ]
+        assert len(splits.inside[0]) == 10
 
 
 def cameras(root, count=40):
@@ -345,6 +361,8 @@ def test_val_envs_select_and_their_labels_reach_no_weight(tmp_path, call):
         assert record["val_loss"] != other["val_loss"]
     table = dgfreq.predictions(tmp_path / "run")
     assert len(table.query("domain == 'b' and split == 'val'")) == 42
+    origin = DataOrigin.of(collect([tmp_path / "run"]).finished[0])
+    assert origin.splits(dataset := origin.dataset(Site()), dataset.load()).selecting == [1]
     assert "val_envs was [1]" in train(call, flipped, tmp_path / "flipped", *flags[2:], status=1)
     assert "0 to 2, not 3" in train(call, flipped, tmp_path / "x", "--val_envs", 3, status=1)
 
