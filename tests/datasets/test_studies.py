@@ -362,7 +362,8 @@ def test_val_envs_select_and_their_labels_reach_no_weight(tmp_path, call):
     table = dgfreq.predictions(tmp_path / "run")
     assert len(table.query("domain == 'b' and split == 'val'")) == 42
     origin = DataOrigin.of(collect([tmp_path / "run"]).finished[0])
-    assert origin.splits(dataset := origin.dataset(Site()), dataset.load()).selecting == [1]
+    dataset = origin.dataset(Site())
+    assert origin.splits(dataset, dataset.load()).selecting == [1]
     assert "val_envs was [1]" in train(call, flipped, tmp_path / "flipped", *flags[2:], status=1)
     assert "0 to 2, not 3" in train(call, flipped, tmp_path / "x", "--val_envs", 3, status=1)
 
