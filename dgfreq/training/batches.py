@@ -62,7 +62,8 @@ class Batches:
         """New code must augment a few images as the CPU does, which tests compare with Pillow."""
         images = function(*inputs, *settings)
         if settings not in self._checked:
-            expected = augment(*(tensor[:4].cpu() for tensor in inputs), *settings)  # type: ignore[call-arg]
+            pixels, sizes, uniform = (tensor[:4].cpu() for tensor in inputs)
+            expected = augment(pixels, sizes, uniform, *settings)
             # Use the median: one crop may round differently on a GPU.
             if not (images[:4].cpu() - expected).abs().amax((1, 2, 3)).median() <= 1e-3:
                 raise UserError(
