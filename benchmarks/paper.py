@@ -1,10 +1,9 @@
-"""The commands between a sweep and a paper, and the report.
+"""The commands between a sweep and a paper, and the diagnostics.
 
 A "10x" ratio compares the time per run or image. At 1 or more, time grows no faster than the job.
 """
 
 import json
-import shutil
 from collections.abc import Iterator
 
 from benchmarks.commands import fake_sweep
@@ -32,7 +31,10 @@ def _on_a_run(setting: Setting, images: int) -> dict[str, Side]:
     hparams = json.dumps({"image_size": 64, "backbone": "resnet18", "pretrained": False})
     flags = "--dataset", "Folder", "--data_dir", data, "--hparams", hparams, "--steps", 1
     python("-m", "dgfreq.train", *flags, "--output_dir", run)
+    every_image = "--input_dir", run, "--max_images", 0
     return {
+        "analyze report": setting.fresh("dgfreq.analyze", "report", *every_image),
+        "analyze suppression": setting.fresh("dgfreq.analyze", "suppression", *every_image),
         "analyze confusion": setting.fresh("dgfreq.analyze", "confusion", "--input_dir", run),
         "evaluate": command("dgfreq.evaluate", run, "--data_dir", data),
         "export": setting.fresh("dgfreq.export", run),
@@ -40,23 +42,8 @@ def _on_a_run(setting: Setting, images: int) -> dict[str, Side]:
     }
 
 
-def _report(setting: Setting) -> Case:
-    """The release trains the runs, since it cannot read ours."""
-    sweep = setting.new_folder()
-    flags = "--datasets PACS --algorithms ERM PhaMa --protocol paper --n_trials 1 --steps 20"
-    own = "--hparams", '{"image_size": 128, "batch_size": 16}', "--data_dir", setting.data_dir
-    words = "dgfreq.sweep", "launch", *flags.split(), *own, "--output_dir", sweep
-    python("-m", *words, cwd=setting.release)
-    shutil.copytree(sweep, theirs := setting.new_folder())
-    report = "dgfreq.analyze", "report", "--max_images", 64, "--input_dir"
-    sides = setting.fresh(*report, sweep), setting.fresh(*report, theirs, cwd=setting.release)
-    return Case("Report on eight ResNet-18 runs at 128 px", "0.1.0", 3, *sides, 1, commands=True)
-
-
 def cases(setting: Setting) -> Iterator[Case]:
     for make, size in ((_on_a_sweep, _USUAL_RUNS), (_on_a_run, _IMAGES)):
         large, small = make(setting, 10 * size), make(setting, size)
         for name in large:
             yield Case(f"10x: {name}", "a tenth", 0.8, large[name], small[name], 1, 10, True)
-    if setting.release and setting.data_dir:
-        yield _report(setting)

@@ -32,7 +32,7 @@ class Sample:
     """Images of one or more domains. Index it like a (N, C, H, W) tensor in [0, 1].
 
     Attributes:
-        role: "target", "source", or "" for data without a model.
+        role: "target", "source", "validation", or "" for data without a model.
         outputs: those that it remembers, by model and view.
     """
 
@@ -164,8 +164,9 @@ class Bench:
             role = "target" if self.subject.model.checkpoint else ""
             return [_Domain(name, role, self.data.domains[env]) for env, name in enumerate(names)]
         splits = self.subject.source.splits(self.dataset, self.data)
+        roles = dict.fromkeys(splits.sources, "source") | dict.fromkeys(splits.targets, "target")
         domains = (
-            _Domain(name, "target" if env in splits.targets else "source", splits.held_out(env))
+            _Domain(name, roles.get(env, "validation"), splits.held_out(env))
             for env, name in enumerate(splits.names)
         )
         return [domain for domain in domains if len(domain.rows)]
@@ -201,7 +202,8 @@ class Bench:
 
     def sources(self, share: float = 1) -> Sample:
         """One sample of the source validation images or, if there are none, of all."""
-        return self._pooled(self._having("source") or self._held_out, share)
+        domains = self._having("source") or self._having("validation") or self._held_out
+        return self._pooled(domains, share)
 
     def each(
         self, samples: Sequence[Sample], measure: Callable[[Sample], pd.DataFrame | None]

@@ -18,6 +18,7 @@ from dgfreq.analysis.subjects import Model, Subject
 from dgfreq.datasets.cache import file_stamps
 from dgfreq.errors import Interrupted, UserError, counted
 from dgfreq.files import code_version, digest, read_json, write_bytes, write_json
+from dgfreq.reporting.marks import listed
 from dgfreq.runs.folder import RunFolder
 from dgfreq.runs.predictions import predictions_file
 from dgfreq.signals import StopFlag
@@ -149,9 +150,7 @@ def _read(file: Path, subject: Subject) -> pd.DataFrame:
     """A result, after the subject's columns."""
     table = pd.DataFrame(json.loads(file.read_bytes()))
     columns = dict(subject.columns)
-    if (
-        subject.model.checkpoint and not subject.model.run
-    ):  # Each domain is a target of a given model.
+    if "labels" in columns:  # Each domain is a target of a given model.
         columns["target"] = table.get("domain", columns["dataset"])
     about = pd.DataFrame({k: v for k, v in columns.items() if k not in table}, table.index)
     return pd.concat([about, table], axis=1)
@@ -189,7 +188,7 @@ def measure_all(
         work.imports.append("timm")
     state = dispatch(work, cache, launcher, wait=True) if todo else None
 
-    parts = defaultdict(list)
+    parts, failed = defaultdict(list), defaultdict(list)
     for job in jobs:
         task, subject = digest(job.results), job.subject
         for name, file in job.results.items():
@@ -202,5 +201,7 @@ def measure_all(
             cause = failure.cause if failure else f"It was stopped. See {state.log_of(task)}."
             cause = (read_json(cache / task / _PROBLEMS) or {}).get(name, cause)
             what = subject.model.run or subject.model.checkpoint or subject.columns["dataset"]
-            problems.append(cause if what in cause else f"{name} of {what}: {cause}")
+            failed[name, cause].append(what)
+    for (name, cause), which in failed.items():
+        problems.append(cause if which[0] in cause else f"{name} of {listed(which, ', ')}: {cause}")
     return {name: pd.concat(tables, ignore_index=True) for name, tables in parts.items()}, problems

@@ -117,13 +117,27 @@ def log_frequencies(panel: Any, ticks: Sequence[float]) -> None:
 
 def dot_panel(sheet: Sheet, title: str, unit: str, values: pd.DataFrame, colours: Colours) -> Any:
     """A line of dots for each row of `values`, whose columns are algorithms."""
-    panel = sheet.panel(title, unit, margins=(1.15, 0.46, 0.14))
+    panel = sheet.panel(title, unit, margins=(1.25, 0.46, 0.14))
     for label, column in values.items():
         panel.plot(column, range(len(values)), ls="", ms=4, **style.look(label, colours))
-    panel.set_yticks(range(len(values)), [wrapped(name, 16, 1) for name in values.index])
+    panel.set_yticks(range(len(values)), [wrapped(name, 17, 1) for name in values.index])
     panel.set_ylim(len(values) - 0.5, -0.5)
     panel.grid(axis="y", lw=0.4, color="#ddd")
     return panel
+
+
+def dots_by_target(
+    table: pd.DataFrame, colours: Colours, kind: str, unit: str, where: str = "per domain"
+) -> Sheet:
+    """A panel per target, with a line of dots for each `kind`: the mean "value", in percent."""
+    sheet = Sheet(table["target"].nunique(), round(1.3 + 0.16 * table[kind].nunique(), 1))
+    for _, rows in table.groupby("target", sort=False):
+        means = 100 * rows.pivot_table("value", kind, "algorithm", sort=False)
+        panel = dot_panel(sheet, target_title(rows), unit, means, colours)
+        panel.set_xlim(-4, max(104, panel.get_xlim()[1]))
+    sheet.name_colours(table["algorithm"], colours)
+    note_sample(sheet, table, where)
+    return sheet
 
 
 def by_band(table: pd.DataFrame, values: pd.Series, what: str) -> dict[str, pd.DataFrame]:

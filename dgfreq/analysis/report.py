@@ -104,8 +104,8 @@ def analyze(
         if not Path(folder).expanduser().is_dir():
             raise UserError(f"--input_dir {folder} is not a folder.")
     output, result = Path(output_dir).resolve(), Findings()
-    measured: dict[str, pd.DataFrame] = {}
-    for note in check_launcher(output / ".cache", launcher):
+    measured, problems, cache = dict[str, pd.DataFrame](), list[str](), output / ".cache"
+    for note in check_launcher(cache, launcher):
         print(f"note: {note}")
     if to_measure:  # Only now is torch imported.
         from dgfreq.analysis.measuring import measure_all
@@ -117,17 +117,14 @@ def analyze(
             subjects = in_child(lambda: given_models(models, site, image_size, last), site.plugins)
         else:
             subjects = find_models(sweeps.folders, site.data_dir, every_run, last)
-        cache = output / ".cache"
-        measured, result.problems = measure_all(
-            to_measure, subjects, options, site, launcher, cache
-        )
+        measured, problems = measure_all(to_measure, subjects, options, site, launcher, cache)
     make_writable_folder(output)
 
     outputs = present_all(wanted, measured, sweeps, output, site.plugins)
     result.tables = measured | {k: out.table for k, out in outputs.items() if len(out.table)}
-    if "report" not in names and not result.problems:
-        result.problems = [f"{k}: it needs {out.needs}." for k, out in outputs.items() if out.needs]
-    problems = [*result.problems, *(out.problem for out in outputs.values() if out.problem)]
+    if "report" not in names and not problems:
+        problems = [f"{k}: it needs {out.needs}." for k, out in outputs.items() if out.needs]
+    problems += [out.problem for out in outputs.values() if out.problem]
     result.problems = list(dict.fromkeys(problems))
     comparisons = compare([measure for out in outputs.values() for measure in out.measures])
     result.sentences = list(differences(comparisons))

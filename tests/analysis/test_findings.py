@@ -96,7 +96,7 @@ def test_a_correlation_is_named_only_if_it_is_not_just_the_targets_that_differ()
     def sentences(table):
         return [item for item in diagnostic_named("indicators").summary(table) if type(item) is str]
 
-    assert sentences(table)[0].startswith("No reliance")
+    assert sentences(table)[0].startswith("No measure")
     (found,) = sentences(table.assign(phase_reliance=1 - table["target_accuracy"]))
     assert found.startswith("Phase reliance goes with accuracy") and "ρ = -1.00" in found
 

@@ -46,7 +46,7 @@ def corrupted(name: str, severity: int, index: np.ndarray, batch: Tensor) -> Ten
     pixels = large.mul(255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
     results = []
     for number, image in zip(index.tolist(), pixels, strict=True):
-        np.random.seed(number)  # Two corruptions have generators of their own.
+        np.random.seed(number)  # Two corruptions ignore this, and take a seed instead.
         seed = {"seed": number} if name in ("impulse_noise", "glass_blur") else {}
         results.append(corrupt(image, severity, name, **seed))
     images = torch.from_numpy(np.stack(results)).to(batch).permute(0, 3, 1, 2) / 255
@@ -80,20 +80,16 @@ class Corruption(Diagnostic):
         return pd.concat(tables)
 
     def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet:
-        sheet = Sheet(table["target"].nunique(), 1.3 + 0.16 * table["corruption"].nunique())
-        for _, rows in table.groupby("target", sort=False):
-            errors = rows.pivot_table("error", "corruption", "algorithm", sort=False)
-            errors.loc["mean"] = errors.mean()
-            if "clean_error" in rows:
-                errors.loc["no corruption"] = rows.groupby("algorithm")["clean_error"].mean()
-            panels.dot_panel(sheet, panels.target_title(rows), "Error (%)", 100 * errors, colours)
-        sheet.name_colours(table["algorithm"], colours)
-        panels.note_sample(sheet, table, "per corruption and severity")
-        return sheet
+        table = table.assign(value=table["error"])
+        parts = [table, table.assign(corruption="mean")]
+        if "clean_error" in table:
+            parts.append(table.assign(corruption="no corruption", value=table["clean_error"]))
+        where = "per corruption and severity"
+        return panels.dots_by_target(pd.concat(parts), colours, "corruption", "Error (%)", where)
 
     def caption(self, table: pd.DataFrame) -> str:
         source = "The mean is CIFAR-C's mCE only with all 15 corruptions and --max_images 0."
-        if "generated" in set(table["source"]):
+        if "generated" in set(table.get("source", ())):
             source = (
                 "The corruptions were generated from these images, at strengths that are meant "
                 "for 224 px, so the errors are no published benchmark's."

@@ -167,4 +167,4 @@ class BiasIndicators(Diagnostic):
                 f"{_interval(row)}. That need not be its cause."
             )
         if not len(clear):
-            yield f"No reliance, nor the centroid, clearly goes with accuracy, {among}."
+            yield f"No measure of frequency bias clearly goes with accuracy, {among}."

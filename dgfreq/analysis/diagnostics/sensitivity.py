@@ -127,10 +127,9 @@ class Sensitivity(Diagnostic):
 
     def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet | str:
         sheet, drawn = Sheet(), []
-        for (by, name), own in table.astype({"value": str}).groupby(
-            ["varied_by", "hyperparameter"]
-        ):
-            points = _over_targets(own)
+        table = table.astype({"value": str})
+        for (by, name), rows in table.groupby(["varied_by", "hyperparameter"]):
+            points = _over_targets(rows)
             drawn += points["algorithm"].tolist()
             for key, unit in ((k, unit) for k, unit in _SCORES.items() if points[k].notna().any()):
                 panel = sheet.panel("Random search" if by == "search" else "", str(name), unit)
@@ -139,10 +138,7 @@ class Sensitivity(Diagnostic):
                     panels.seed_lines(sheet, panel, points, "x", key, colours, 100)
                     continue
                 for label, draws in points.groupby("algorithm", sort=False):
-                    look = {
-                        "color": colours[str(label)],
-                        "marker": style.marker(str(label), colours),
-                    }
+                    look = style.look(label, colours)
                     panel.scatter(draws["x"], 100 * draws[key], 12, alpha=0.7, lw=0, **look)
                 sheet.note("In a random search each point is a draw, whose other values vary too.")
         sheet.name_colours(drawn, colours)
@@ -150,7 +146,7 @@ class Sensitivity(Diagnostic):
 
     def caption(self, table: pd.DataFrame) -> str:
         return (
-            "Accuracy, averaged over the targets, against each hyperparameter that the sweep "
-            "varies. Choose values by source validation: a choice by the target is no "
-            "generalization result."
+            "How much do the settings matter? This is the accuracy, averaged over the targets, "
+            "against each hyperparameter that the sweep varies. Choose values by source "
+            "validation: a choice by the target is no generalization result."
         )

@@ -72,22 +72,15 @@ class ShapeBias(Diagnostic):
         return bench.each(bench.targets(bench.all_unless_limited), lambda x: _hits(bench, x))
 
     def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet:
-        names = {"shape_bias": "shape bias", "shape_accuracy": "names the shape"}
-        names["texture_accuracy"] = "the texture"
-        sheet = Sheet(table["target"].nunique(), 1.8)
-        for _, rows in table.groupby("target", sort=False):
-            shares = 100 * rows.groupby("algorithm")[list(names)].mean().T.rename(names)
-            panel = panels.dot_panel(sheet, panels.target_title(rows), "%", shares, colours)
-            panel.set_xlim(0, 100)
-        sheet.name_colours(table["algorithm"], colours)
-        panels.note_sample(sheet, table, "each")
-        return sheet
+        kinds = {"bias": "shape_bias", "shape": "shape_accuracy", "texture": "texture_accuracy"}
+        table = pd.concat(table.assign(kind=k, value=table[column]) for k, column in kinds.items())
+        return panels.dots_by_target(table, colours, "kind", "%", "each")
 
     def caption(self, table: pd.DataFrame) -> str:
         return (
             "Is a cat with an elephant's skin a cat? Each image has one class's shape and "
-            "another's texture. Of the images on which a model names either, shape bias is the "
-            "share on which it names the shape. People have about 96% (Geirhos et al., 2019)."
+            "another's texture. The panel shows how often a model names each, and its bias: the "
+            "shape's share of the two. People have about 96% (Geirhos et al., 2019)."
         )
 
     def summary(self, table: pd.DataFrame) -> Iterator[Measure]:

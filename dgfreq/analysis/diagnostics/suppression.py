@@ -89,15 +89,8 @@ class Suppression(Diagnostic):
         return bench.each(bench.targets(), of)
 
     def figure(self, table: pd.DataFrame, colours: Colours) -> Sheet:
-        sheet = Sheet(table["target"].nunique())
-        for _, rows in table.groupby("target", sort=False):
-            kept = 100 * rows.pivot_table("relative_accuracy", "cue", "algorithm", sort=False)
-            title, unit = panels.target_title(rows), "Accuracy kept (%)"
-            panel = panels.dot_panel(sheet, title, unit, kept.rename("without {}".format), colours)
-            panel.set_xlim(0, max(105, panel.get_xlim()[1]))
-        sheet.name_colours(table["algorithm"], colours)
-        panels.note_sample(sheet, table)
-        return sheet
+        table = table.assign(cue="no " + table["cue"], value=table["relative_accuracy"])
+        return panels.dots_by_target(table, colours, "cue", "Accuracy kept (%)")
 
     def caption(self, table: pd.DataFrame) -> str:
         return (
