@@ -82,7 +82,11 @@ def _introduce(trainer: Trainer) -> None:
     log.info("%s; %s protocol, %s split.", experiment.spec, about.protocol, about.split)
     how = f"{about.precision} on {about.device}"
     log.info("%s, weights %s, %s.", about.backbone, about.weights, how)
-    log.info("hparams: %s", msgspec.json.encode(experiment.hparams).decode())
+    drawn = about.searched if experiment.spec.hparams_seed else ()
+    chosen = {
+        k: v for k, v in experiment.hparams.items() if k in (*experiment.spec.hparams, *drawn)
+    }
+    log.info("hparams set or drawn: %s. run.json has all.", msgspec.json.encode(chosen).decode())
     log.info("%s", describe_splits(dataset, experiment.data, [experiment.splits]))
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         log.info("CUDA_VISIBLE_DEVICES=%s", visible)
