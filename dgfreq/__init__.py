@@ -12,6 +12,8 @@ def __getattr__(name: str) -> Any:
     # On demand, so that commands which need no torch start without it.
     if name == "load":
         return importlib.import_module("dgfreq.training.checkpoints").load
+    if name == "fit":
+        return importlib.import_module("dgfreq.notebook").fit
     if name == "predictions":
         return importlib.import_module("dgfreq.runs.predictions").predictions
     if name in _PACKAGES:

@@ -38,7 +38,7 @@ def _home(cls: type) -> str:
 
 
 class Registry:
-    """Classes by name: `ALGORITHMS`, `DATASETS`, `METRICS`, `CALLBACKS` and `DIAGNOSTICS`.
+    """Classes by name: ALGORITHMS, DATASETS, TRANSFORMS, METRICS, CALLBACKS and DIAGNOSTICS.
 
     The built-in classes are imported from the module `home` on first use.
     """
@@ -51,6 +51,9 @@ class Registry:
         """Class decorator. The name is the class's own `NAME`, or else its `__name__`."""
         importlib.import_module(self.home)
         name = vars(cls).get("NAME", cls.__name__)
+        is_of_a_cell = cls.__module__ == "__main__" or _home(cls) == cls.__module__
+        if is_of_a_cell and self._classes.get(name, cls).__module__ == cls.__module__:
+            self._classes[name] = cls  # A notebook's cell may be run again.
         if self._classes.setdefault(name, cls) is not cls:
             raise UserError(
                 f"The {self.kind} name {name!r} is taken by {_home(self._classes[name])}. "
@@ -96,7 +99,8 @@ DATASETS = Registry("dataset", "dgfreq.datasets", in_domainbed=True)
 CALLBACKS = Registry("callback", "dgfreq.training.callbacks")
 DIAGNOSTICS = Registry("diagnostic", "dgfreq.analysis.diagnostics")
 METRICS = Registry("metric", "dgfreq.metrics")
-REGISTRIES = (ALGORITHMS, DATASETS, CALLBACKS, DIAGNOSTICS, METRICS)
+TRANSFORMS = Registry("augmentation", "dgfreq.augment.policies")
+REGISTRIES = (ALGORITHMS, DATASETS, TRANSFORMS, CALLBACKS, DIAGNOSTICS, METRICS)
 
 
 def bridge(module: str) -> Any:

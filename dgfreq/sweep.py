@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (launch, status, cancel, delete, withdraw, prune, best):
         command.add_argument("--output_dir", default="sweep_output", help="default: %(default)s")
     status.add_argument("--format", choices=("text", "json"), default="text")
+    launch.add_argument("--skip_check", action="store_true", help="launch an unsound plugin too")
     launch.add_argument(
         "--dry_run", action="store_true", help="check, and show the plan and the batch script"
     )
@@ -142,7 +143,7 @@ def _launch(args: argparse.Namespace, root: Path) -> int:
     starts_demo = latest.is_demo and latest.continued is None
     launcher = _launcher(args, root, continues=not (args.file or args.datasets or starts_demo))
     ask = not (args.skip_confirmation or starts_demo)
-    state = launch(requests, root, launcher, args.dry_run, ask, args.same_code)
+    state = launch(requests, root, launcher, args.dry_run, ask, args.same_code, args.skip_check)
     if state is None:
         return 0 if args.dry_run else 1
     # SLURM only queues the runs. Another launcher may do that, or may have run them by now.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from dgfreq import cli
 from dgfreq.registry import DATASETS, load_plugins
+from dgfreq.signals import StopFlag
 from dgfreq.spec import RunSpec, canonical
 
 
-@cli.command
-def main(argv: Sequence[str] | None) -> int:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dgfreq train", description=__doc__)
     add = parser.add_argument
     add("--dataset", help="default: Folder if --data_dir is a file, and else MiniDigits")
@@ -22,8 +22,10 @@ def main(argv: Sequence[str] | None) -> int:
     add("--trial_seed", type=int, help="seed of the data splits and of the random search")
     add("--seed", type=int, help="seed of everything else")
     cli.add_run_flags(parser)
-    args = parser.parse_args(argv)
+    return parser
 
+
+def run(args: argparse.Namespace, stop: StopFlag) -> None:
     site = cli.site_from(args)
     load_plugins(site.plugins)
     args.dataset = args.dataset or ("Folder" if site.has_table else "MiniDigits")
@@ -35,10 +37,14 @@ def main(argv: Sequence[str] | None) -> int:
     spec = RunSpec(**fields)
     spec.check()
 
-    from dgfreq.signals import StopFlag
     from dgfreq.training.run import train_run
 
-    train_run(spec, site, Path(args.output_dir), StopFlag(), same_code=args.same_code)
+    train_run(spec, site, Path(args.output_dir), stop, same_code=args.same_code)
+
+
+@cli.command
+def main(argv: Sequence[str] | None) -> int:
+    run(parser().parse_args(argv), StopFlag())
     return 0
 
 

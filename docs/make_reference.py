@@ -11,9 +11,11 @@ from typing import Any
 
 # The public names of each module. None stands for its `__all__`.
 PUBLIC = {
-    "dgfreq": ["load", "predictions"],
+    "dgfreq": ["fit", "load", "predictions"],
+    "dgfreq.notebook": ["TrainedRun"],
     "dgfreq.registry": ["Registry"],
     "dgfreq.algorithms": ["Algorithm"],
+    "dgfreq.augment.policies": ["Transform"],
     "dgfreq.hparams": ["HParam", "Fixed", "Uniform", "LogUniform", "Choice"],
     "dgfreq.datasets": ["Dataset", "ImageFolderDomains", "Data", "Domain", "Source"],
     "dgfreq.training.callbacks": ["Callback"],

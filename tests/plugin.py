@@ -38,7 +38,7 @@ class Gated(PhaMa):
 
     def update(self, minibatches, unlabeled=None):
         gate = Path(os.environ["GATE"])
-        if self.steps == 0:
+        if self.steps == 0 and self.hparams["backbone"] != "resnet20":  # That is a launch's check.
             with (gate / "starts").open("a") as file:
                 file.write(f"{os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
         if self.steps == 3 and (gate / "stop").exists():

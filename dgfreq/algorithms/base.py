@@ -1,6 +1,7 @@
 """DomainBed's algorithm contract, with the parts that all our methods share."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -64,7 +65,7 @@ class Algorithm(nn.Module):
         self.num_classes, self.num_domains = num_classes, num_domains
         self.hparams = resolve(self.HPARAMS, {}) | dict(hparams)
         self.steps, self.steps_per_epoch, self.steps_per_run = 0, 1.0, 5001
-        self.synchronise = True
+        self.synchronise, self.has_used_backward = True, False
         self._optimizer: torch.optim.Optimizer | None = None
         self.optimizer_tracker = OptimizerTracker()
         self._rng: torch.Generator | None = None
@@ -160,7 +161,27 @@ class Algorithm(nn.Module):
         return self.to_log(losses)
 
     def backward(self, minibatches: Minibatches) -> dict[str, Tensor]:
-        """Add the gradient of `domain_losses` to the parameters', and return the losses."""
+        """Add the gradient of `domain_losses` to the parameters', and return the losses.
+
+        With `accumulate`, it takes the batch in that many parts, and each has its share.
+        """
+        self.has_used_backward, count = True, self.hparams.get("accumulate", 1)
+        if count == 1:
+            return self._backward_of_part(minibatches, 1)
+        # The images are dealt out in turn, so that the parts are alike in size and in domains.
+        *starts, total = itertools.accumulate((len(y) for _, y in minibatches), initial=0)
+        sums: dict[str, Any] = {}
+        for number in range(min(count, total)):
+            slices = (slice((number - start) % count, None, count) for start in starts)
+            part = [
+                (x[s].contiguous(), y[s]) for (x, y), s in zip(minibatches, slices, strict=True)
+            ]
+            share = sum(len(labels) for _, labels in part) / total
+            for key, value in self._backward_of_part(part, share).items():
+                sums[key] = sums.get(key, 0) + share * torch.as_tensor(value).detach()
+        return sums
+
+    def _backward_of_part(self, minibatches: Minibatches, share: float) -> dict[str, Tensor]:
         losses = self.domain_losses(minibatches)
         self.check_scalars(losses, "losses")
         if not getattr(losses.get("loss"), "requires_grad", False):
@@ -168,7 +189,7 @@ class Algorithm(nn.Module):
                 f'{type(self).__name__}.losses must return a "loss" that has a gradient. It is '
                 f"missing or detached, among {', '.join(losses)}."
             )
-        losses["loss"].backward()
+        (losses["loss"] if share == 1 else share * losses["loss"]).backward()
         return losses
 
     def check_scalars(self, values: Any, source: str) -> None:

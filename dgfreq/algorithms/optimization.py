@@ -106,6 +106,11 @@ class Optimization:
                 algorithm.after_step()
             if self.has_schedule:
                 self._check_schedule(step)
+            if self.hparams.get("accumulate", 1) > 1 and not algorithm.has_used_backward:
+                raise UserError(
+                    f"{self.name} computes its gradients itself, so accumulate would be ignored. "
+                    "Remove it, or let `update` call `self.backward(minibatches)`."
+                )
         finally:
             self._is_first_step, self._scheduled, self._stepped = False, [], []
 

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,9 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dgfreq.algorithms.attributes import attributes
-from dgfreq.errors import UserError
+from dgfreq.errors import UserError, suggest
 
 Groups = list[dict[str, Any]]
+# timm's Muon is taken, since torch's refuses all weights but matrices.
+_OF_TORCH = {
+    name.lower(): kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and name not in ("Optimizer", "Muon")
+}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -70,8 +76,33 @@ def build_optimizer(groups: Groups, hparams: Mapping[str, Any]) -> Optimizer:
         )
         sgd.register_step_pre_hook(_start_momenta)
         return sgd
-    kind = torch.optim.Adam if name == "adam" else torch.optim.AdamW
-    return kind(groups, fused=True, **settings)
+    if name in ("adam", "adamw"):
+        return _OF_TORCH[name](groups, fused=True, **settings)
+    return other_optimizer(name, settings["weight_decay"])(groups, settings["lr"])
+
+
+def other_optimizer(name: str, weight_decay: float) -> Callable[[Groups, float], Optimizer]:
+    """torch's optimiser of that name, or else timm's, once it has shown that it can step."""
+    import timm.optim
+
+    known = {*_OF_TORCH, *map(str, timm.optim.list_optimizers())}
+    if name not in known:
+        raise UserError(f"The hyperparameter optimizer cannot be {name!r}. {suggest(name, known)}")
+
+    def make(groups: Groups, lr: float) -> Optimizer:
+        if name not in _OF_TORCH:
+            return timm.optim.create_optimizer_v2(groups, name, lr, weight_decay)  # type: ignore[arg-type]
+        # Each of these has 0 as its default, if it has a weight decay at all.
+        return _OF_TORCH[name](groups, lr, **{"weight_decay": weight_decay} if weight_decay else {})
+
+    weight = nn.Parameter(torch.ones(2, 2))
+    weight.grad = torch.ones(2, 2)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            make([{"params": [weight]}], 0.1).step()
+    except Exception as error:  # It needs a closure, second derivatives or another library.
+        raise UserError(f"The optimizer {name} cannot be used here: {error}") from None
+    return make
 
 
 class OptimizerTracker:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dgfreq.augment.pipeline import draw_uniform, prepare
 from dgfreq.datasets import Data, Folder
+from dgfreq.errors import UserError, suggest
 from dgfreq.networks.network import Normalize
 from dgfreq.protocols.inputs import AUGMENTATIONS, NORMALIZATIONS
 
@@ -44,6 +45,9 @@ class DatasetInDomainBed:
         dataset.check_test_envs(test_envs)
         data = dataset.load()
         augmentation = hparams["augmentation"] if hparams["data_augmentation"] else "none"
+        if augmentation not in AUGMENTATIONS:
+            hint = suggest(augmentation, AUGMENTATIONS)
+            raise UserError(f"In DomainBed's loop, augmentation cannot be {augmentation!r}. {hint}")
         self.ENVIRONMENTS = dataset.domain_names()
         self.input_shape, self.num_classes = dataset.input_shape, len(data.classes)
         self.datasets = [

@@ -23,7 +23,7 @@ from dgfreq.networks import Featurizer
 from dgfreq.networks.network import Normalize, normalization_of
 from dgfreq.protocols import PROTOCOLS as ALL_PROTOCOLS
 from dgfreq.protocols.common import COMMON
-from dgfreq.sources import user_code
+from dgfreq.sources import file_version
 from dgfreq.spec import RunSpec
 
 _REFUSED = {
@@ -40,9 +40,10 @@ _NETWORK_SWITCHES = ("resnet18", "resnet50_augmix", "vit", "dinov2", "vit_attn_t
 # The method has its own optimisers, which we cannot swap, schedule or average over.
 _LOCKED = """
     optimizer lr_drops lr_schedule warmup_steps head_lr_factor probe_steps grad_clip head_init swad
+    accumulate
 """.split()
-# `user_code` of networks.py at b93c22a.
-_KNOWN_NETWORKS = "dbe9ff77"
+# `file_version` of networks.py at b93c22a.
+_KNOWN_NETWORKS = "6055f4c1"
 _USE_THEIR_LOOP = (
     "dgfreq does not run the checkout's scripts/train.py. If that switches the method on or hands "
     "it a value, run it with `python -m dgfreq.bridge train`."
@@ -189,7 +190,7 @@ class Upstream(Algorithm):
 
 def _notes(name: str) -> list[str]:
     networks = checkout.module("networks")
-    if user_code(networks.__name__, everything=True).version == _KNOWN_NETWORKS:
+    if file_version(networks.__file__) == _KNOWN_NETWORKS:
         return []
     return [
         f"{networks.__file__} is not that of DomainBed b93c22a, and its featurizers are not used: "

@@ -16,7 +16,7 @@ from dgfreq.errors import UserError
 from dgfreq.training import checkpoints
 
 # What the trainer sets before each step, or saves in another way.
-_OF_THE_TRAINER = ("optimizer_tracker", "_seed", "_varying")
+_OF_THE_TRAINER = ("optimizer_tracker", "has_used_backward", "_seed", "_varying")
 _KEEP_IT = "Keep it in a buffer (`register_buffer`) that `build` makes"
 
 

@@ -17,7 +17,7 @@ from dgfreq.hparams import HParam
 from dgfreq.training.evaluation import predict
 from dgfreq.training.experiment import Experiment
 
-_LEARNT, _MOST_STEPS = 0.5, 300
+_LEARNT, _ABOVE_CHANCE, _MOST_STEPS = 0.5, 0.3, 200
 _EARLY_STEPS, _LATE_STEPS = (0, 1), (4000, 4001)
 # Hyperparameters and their values, as a key of a cache.
 Changes = tuple[tuple[str, Any], ...]
@@ -26,15 +26,20 @@ Changes = tuple[tuple[str, Any], ...]
 def learns(trial: Trial) -> str:
     if not trial.method.TRAINS:
         return "It says, with TRAINS, that it has nothing to learn."
-    run = trial.start()
+    run = trial.start({"batch_size": 3 * trial.hparams["batch_size"]})
     held_out = np.concatenate([run.splits.outside[env] for env in run.splits.sources])
+    accuracies = []
     for step in range(_MOST_STEPS):
         if broken := [k for k, value in take(run, [step])[0].items() if not math.isfinite(value)]:
             line = trial.lines_with(rf"\b{broken[0]}\b")[0]
             raise Unsound(f"It diverges: {broken[0]}{line} is not finite at step {step}.")
         if step % 20 == 19:
             found = predict(run.algorithm, run.data, held_out)
-            if (accuracy := np.mean(found.predicted == found.labels)) >= _LEARNT:
+            accuracies.append(accuracy := np.mean(found.predicted == found.labels))
+            # A strong augmentation may keep it low, but not as unsteady as luck.
+            if accuracy >= _LEARNT or (
+                len(accuracies) > 3 and min(accuracies[-4:]) >= _ABOVE_CHANCE
+            ):
                 return f"It learns: {accuracy:.0%} of held-out images after {step + 1} steps."
             if step > 50 and not run.has_moved():
                 raise Unsound("It does not learn: the model's weights never move.")

@@ -44,12 +44,14 @@ _LIBRARIES = (
 
 
 def _patterns(size: int) -> Data:
-    """Noisy images in which each frequency tells the class, and a tint tells the domain."""
+    """Noisy images whose low and high frequencies both tell the class. A tint is a domain."""
     rng, labels = np.random.default_rng(0), np.arange(_IMAGES) % CLASSES
-    classes = rng.normal(0, 30, (CLASSES, size, size, 3)) + rng.normal(0, 30, (CLASSES, 1, 1, 3))
+    quarters = rng.normal(0, 30, (CLASSES, 2, 2, 3))
+    half = (np.arange(size) >= size / 2).astype(int)
+    classes = quarters[:, half][:, :, half] + rng.normal(0, 22, (CLASSES, size, size, 3))
     domains = []
     for tint in rng.normal(128, 8, (_DOMAINS, 3)):
-        images = tint + classes[labels] + rng.normal(0, 10, (_IMAGES, size, size, 3))
+        images = tint + classes[labels] + rng.normal(0, 4, (_IMAGES, size, size, 3))
         domains.append((images.clip(0, 255).astype(np.uint8), labels))
     return Data.from_arrays(domains, list(map(str, range(CLASSES))))
 
@@ -87,8 +89,8 @@ class Trial:
 
     def start(self, changes: Mapping[str, Any] = {}) -> Experiment:
         spec = msgspec.structs.replace(self.settings.spec, algorithm=self.name)
-        hparams = self.hparams | dict(changes)
-        settings = dataclasses.replace(self.settings, spec=spec, hparams=hparams)
+        run = self.settings.run.replace(spec=spec, hparams=self.hparams | dict(changes))
+        settings = dataclasses.replace(self.settings, run=run)
         return Experiment(settings, self.data, torch.device("cpu"), "fp32")
 
     def lines_with(self, pattern: str) -> list[str]:

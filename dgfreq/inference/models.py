@@ -80,7 +80,7 @@ def _open_timm(name: str, image_size: int | None, text_classes: Sequence[str]) -
         hint = hint if len(hint) < 200 else ""
         raise UserError(f"{name!r} is neither a file, a folder nor a model of timm's. {hint}")
     architecture = architecture_named(name, True)
-    config: Any = timm.get_pretrained_cfg(architecture.weights or name)
+    config: Any = timm.get_pretrained_cfg((architecture.weights or name).partition("@")[0])
     shape = config.input_size[0], *[image_size or config.input_size[1]] * 2
     is_clip = "clip" in name and "_in1" not in name  # Its last layer leads to the space of text.
     if is_clip and any(text_classes):

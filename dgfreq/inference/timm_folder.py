@@ -61,8 +61,8 @@ def _as_timm(model: Any, architecture: str, arguments: dict[str, Any]) -> nn.Mod
 def _write(model: Any, classes: list[str], folder: Path) -> None:
     architecture = model.hparams["backbone"].partition(".")[0]
     known: Any = timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
-    arguments = {"in_chans": model.input_shape[0]}
-    if known.fixed_input_size:
+    arguments = model.hparams.get("backbone_arguments", {}) | {"in_chans": model.input_shape[0]}
+    if known.fixed_input_size or "img_size" in arguments:
         arguments["img_size"] = model.input_shape[1]
     whole, normalize = _as_timm(model, architecture, arguments), model.featurizer.normalize
     preprocessing = {

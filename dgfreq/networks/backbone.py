@@ -138,5 +138,5 @@ class Backbone(nn.Module):
         if any(output is None or len(self.as_map(output)) != 1 for output in outputs):
             self.stage_names, outputs = (), []
         maps = [self.as_map(output) for output in outputs]
-        self._channels = [own.shape[1] for own in maps]
-        self.has_plain_maps = all(own is raw for own, raw in zip(maps, outputs, strict=True))
+        self._channels = [stage.shape[1] for stage in maps]
+        self.has_plain_maps = all(stage is raw for stage, raw in zip(maps, outputs, strict=True))

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from dgfreq.errors import UserError
 from dgfreq.networks.adapters import add_lora, text_head
 from dgfreq.networks.catalogue import architecture_named
-from dgfreq.protocols.inputs import NORMALIZATIONS, Normalization
+from dgfreq.networks.weights import normalization_given
+from dgfreq.protocols.inputs import Normalization
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 def normalization_of(hparams: Mapping[str, Any]) -> Normalization:
-    if hparams["normalization"] == "auto":
-        return architecture_named(hparams["backbone"], hparams["pretrained"]).normalization
-    return NORMALIZATIONS[hparams["normalization"]]
+    given = normalization_given(hparams)
+    return given or architecture_named(hparams["backbone"], hparams["pretrained"]).normalization
 
 
 class Normalize(nn.Module):
@@ -67,7 +67,7 @@ class Featurizer(nn.Module):
             raise UserError(
                 f'"head_init": "text" needs a CLIP backbone, not {hparams["backbone"]}.'
             )
-        self.backbone = make(input_shape)
+        self.backbone = make(input_shape, **hparams.get("backbone_arguments", {}))
         self.backbone.measure(hparams["backbone"], input_shape)
         if hparams.get("trainable") == "lora":
             add_lora(self.backbone, hparams["lora_rank"])

@@ -3,7 +3,7 @@
 import math
 
 from dgfreq.hparams import Choice, Fixed, LogUniform, Space
-from dgfreq.protocols.inputs import AUGMENTATIONS, NORMALIZATIONS
+from dgfreq.protocols.inputs import NORMALIZATIONS
 
 UNIT = (0, 1)
 AT_LEAST_ONE = (1, math.inf)
@@ -18,21 +18,17 @@ COMMON: Space = {
         limits=(1, 65536),
         doc="Images per source domain (`domainbed`), or in all (`paper`).",
     ),
-    "backbone": Fixed(default="resnet50.ram_in1k", doc="One of ours, or a timm name."),
+    "backbone": Fixed(default="resnet50.ram_in1k", doc="One of ours, timm's, or your weights."),
     "pretrained": Fixed(default=True, doc="Start from timm's weights. False for our backbones."),
     "image_size": Fixed(default=224, limits=(8, 1024), doc="Side of the network's input."),
     "data_augmentation": Fixed(default=True, doc="False turns `augmentation` off."),
-    "augmentation": Fixed(
-        default="domainbed", allowed=tuple(AUGMENTATIONS), doc="What is done to training images."
-    ),
+    "augmentation": Fixed(default="domainbed", doc="What is done to training images."),
     "normalization": Fixed(
         default="auto",
         allowed=("auto", *NORMALIZATIONS),
         doc="Mean and deviation of the input: the weights' own, or without weights the recipe's.",
     ),
-    "optimizer": Fixed(
-        default="adam", allowed=("adam", "adamw", "sgd"), doc="SGD has momentum 0.9."
-    ),
+    "optimizer": Fixed(default="adam", doc="Any of torch's or timm's. `sgd` has momentum 0.9."),
     "nesterov": Fixed(default=False, doc="Nesterov momentum, for SGD."),
     "epochs": Fixed(default=0, doc="Length of the run, unless 0 or `--steps` is given."),
     "lr_schedule": Fixed(
@@ -55,6 +51,9 @@ COMMON: Space = {
     "head_prompt": Fixed(default="a photo of a {}.", doc="The text around each class's name."),
     "shared_start": Fixed(default=False, doc="All draws of a search start from the same weights."),
     "grad_clip": Fixed(default=0.0, doc="The largest norm of the gradient. 0 does not clip."),
+    "accumulate": Fixed(
+        default=1, limits=AT_LEAST_ONE, doc="The number of parts in which a batch is processed."
+    ),
     "resnet_dropout": Choice(
         (0.0, 0.1, 0.5), default=0.0, limits=(0, 0.99), doc="Dropout on the penultimate vector."
     ),

@@ -59,7 +59,10 @@ class ResolvedRun(msgspec.Struct, frozen=True, dict=True, kw_only=True, omit_def
         settings = {k: v for k, v in self.hparams.items() if k not in NEUTRAL or v != NEUTRAL[k]}
         settings.pop("recipe", None)  # It only supplies defaults, which are all there.
         if "backbone" in settings and "backbone" not in without:
-            settings["backbone"] = settings["backbone"].partition(".")[0]
+            # A user's weights are called "<architecture>@<hash>", and their place does not count.
+            architecture, is_users, _ = (self.weights or "").partition("@")
+            name = architecture if is_users else settings["backbone"]
+            settings["backbone"] = name.partition(".")[0]
             settings["weights"] = self.weights
         # A run by epochs has a number of steps that depends on its target domain.
         steps = None if settings.get("epochs") and not self.spec.steps else self.steps

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from dgfreq.errors import UserError, counted
+from dgfreq.errors import UserError, counted, listing
 from dgfreq.files import make_writable_folder
 from dgfreq.reporting.labels import describe as describe_settings
 from dgfreq.reporting.selection import saved_pick
@@ -80,7 +80,9 @@ def _titles(runs: Mapping[str, ResolvedRun]) -> dict[str, str]:
     return titles
 
 
-def _check(root: Path, request: LaunchRequest, same_code: bool, local: bool) -> Checked:
+def _check(
+    root: Path, request: LaunchRequest, same_code: bool, local: bool, skip_check: bool
+) -> Checked:
     def plan_and_check() -> Checked:
         sweep = request.sweep()
         asked = request.runs(sweep)
@@ -89,11 +91,36 @@ def _check(root: Path, request: LaunchRequest, same_code: bool, local: bool) -> 
 
         from dgfreq.sweeps.preflight import Preflight
 
-        checked = Preflight(root, read_manifest(root), request.site, same_code).check(asked, local)
+        preflight = Preflight(root, read_manifest(root), request.site, same_code)
+        checked = preflight.check(asked, local)
+        checked.unchecked = {} if skip_check else preflight.new_methods()
         checked.sweep = msgspec.to_builtins(sweep)
         return checked
 
-    return in_child(plan_and_check, request.site.plugins)
+    checked = in_child(plan_and_check, request.site.plugins)
+    for name, hparams in checked.unchecked.items():
+        checked.notes += _check_method(name, hparams, request.site.plugins)
+    return checked
+
+
+def _check_method(name: str, hparams: dict[str, Any], plugins: Sequence[str]) -> list[str]:
+    """Refuse a method whose numbers would be wrong. Returns a note if it could not be checked."""
+
+    def quick_check() -> list[tuple[str, str]]:
+        from dgfreq.checks import findings
+
+        return list(map(tuple, findings(name, hparams, quick=True)))  # type: ignore[arg-type]
+
+    try:
+        found = in_child(quick_check, plugins)
+    except UserError as error:
+        found = [("error", str(error))]
+    if faults := [text for kind, text in found if kind == "unsound"]:
+        raise UserError(
+            f"{name} would give wrong numbers.{listing(faults)}\n"
+            "Mend it, with `dgfreq check`. To launch it as it is, give --skip_check."
+        )
+    return [f"{name} was not checked. {text}" for kind, text in found if kind == "error"]
 
 
 def covered_runs(root: Path, requests: Sequence[LaunchRequest]) -> set[str]:
@@ -131,6 +158,7 @@ def launch(
     dry_run: bool,
     ask: bool,
     same_code: bool = False,
+    skip_check: bool = False,
 ) -> Survey | None:
     """Start the runs that are missing. Returns their states, or None if it was not to start."""
     if RunFolder(root).info.exists():
@@ -143,7 +171,7 @@ def launch(
         print(describe([spec for request in requests for spec in request.runs(None)]), flush=True)
     if local and not dry_run:
         preload(work)  # Once, for the check and for the runs.
-    checks = [_check(root, request, same_code, local) for request in requests]
+    checks = [_check(root, request, same_code, local, skip_check) for request in requests]
 
     def updated(manifest: Manifest) -> ManifestUpdate:
         update = ManifestUpdate(root, manifest)

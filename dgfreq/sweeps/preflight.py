@@ -14,6 +14,7 @@ from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError
 from dgfreq.files import digest
 from dgfreq.networks import OWN_BACKBONES
+from dgfreq.protocols.common import COMMON
 from dgfreq.registry import PLUGINS
 from dgfreq.runs.folder import RunFolder
 from dgfreq.runs.manifest import Manifest
@@ -154,6 +155,18 @@ class Preflight:
                 checked.files.setdefault(folder, files)
         checked.libraries, checked.memory = current_libraries(), _rehearse(runs)
         return checked
+
+    def new_methods(self) -> dict[str, dict[str, Any]]:
+        """The plugins' methods that the sweep has not had in their present version."""
+        runs, methods = self.manifest.runs.values(), {}
+        known = {(run.spec.algorithm, run.code.get(run.spec.algorithm)) for run in runs}
+        for settings, _ in self.shared.values():
+            name = settings.spec.algorithm
+            is_plugin = name in settings.user_code and not hasattr(settings.algorithm, "UPSTREAM")
+            if is_plugin and (name, settings.run.code[name]) not in known and name not in methods:
+                added = settings.algorithm.HPARAMS.keys() - COMMON.keys()
+                methods[name] = {key: settings.hparams[key] for key in added}
+        return methods
 
 
 def _rehearse(runs: Sequence[_Run]) -> int:

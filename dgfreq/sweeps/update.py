@@ -29,6 +29,7 @@ class Checked(msgspec.Struct):
         native_precision: what `auto` means on this machine, or "auto" if the runs go elsewhere.
         data, notes: what to tell the user.
         memory, imports: as in `Work`.
+        unchecked: the user's new or edited methods, each with the values of its hyperparameters.
     """
 
     sweep: dict[str, Any] | None = None
@@ -46,6 +47,7 @@ class Checked(msgspec.Struct):
     notes: list[str] = []
     memory: int = 0
     imports: list[str] = []
+    unchecked: dict[str, dict[str, Any]] = {}
 
 
 def other_data(root: Path, dataset: str) -> UserError:

@@ -14,6 +14,8 @@ from torch import nn
 from dgfreq.errors import UserError
 from dgfreq.files import write_bytes
 from dgfreq.networks import Network
+from dgfreq.networks.network import normalization_of
+from dgfreq.networks.weights import without_weights
 from dgfreq.registry import ALGORITHMS, bridge
 from dgfreq.runs.folder import RunFolder
 from dgfreq.runs.record import FORMAT_VERSION, check_version
@@ -21,6 +23,7 @@ from dgfreq.training import reference
 from dgfreq.training.code import code_behind
 from dgfreq.training.ensemble import Ensemble
 from dgfreq.training.experiment import Experiment, seeded
+from dgfreq.training.settings import Settings
 
 
 def save(paths: Sequence[Path], contents: dict[str, Any]) -> None:
@@ -66,10 +69,19 @@ def model_contents(experiment: Experiment, step: int) -> dict[str, Any]:
         "num_domains": algorithm.num_domains,
         "hparams": algorithm.hparams,
         "pretrained_weights": settings.architecture.weights,
+        "architecture": _brought_architecture(settings),
         "has_frozen": bool(algorithm.frozen_weights()),
         "weights": algorithm.weights_to_predict(),
         "reference_output": reference.output_of(algorithm, algorithm.input_shape),
     }
+
+
+def _brought_architecture(settings: Settings) -> dict[str, Any]:
+    """What a user's weights came with, so that the model loads when those are gone."""
+    if "@" not in (settings.architecture.weights or ""):
+        return {}
+    arguments, normalization = settings.architecture.arguments, normalization_of(settings.hparams)
+    return {"backbone_arguments": arguments, "normalization": normalization}
 
 
 def checkpoint_file(folder: Path, name: str) -> Path:
@@ -136,16 +148,8 @@ def _rebuild(contents: dict[str, Any], path: Path) -> nn.Module:
     return algorithm
 
 
-def _without_downloads(contents: dict[str, Any]) -> dict[str, Any]:
-    """Hyperparameters that build the same network without its pretrained weights."""
-    backbone = contents.get("pretrained_weights") or contents["hparams"]["backbone"]
-    return contents["hparams"] | {"backbone": backbone, "pretrained": False}
-
-
 def _plain_network(contents: dict[str, Any]) -> nn.Module:
-    network = Network(
-        contents["input_shape"], contents["num_classes"], _without_downloads(contents)
-    )
+    network = Network(contents["input_shape"], contents["num_classes"], without_weights(contents))
     stored, names = contents["weights"], network.state_dict()
     # What a plugin adds for training is left out. The reference output shows if it mattered.
     network.load_state_dict({k: stored[f"network.{k}"] for k in names if f"network.{k}" in stored})
@@ -155,7 +159,7 @@ def _plain_network(contents: dict[str, Any]) -> nn.Module:
 def _whole_algorithm(contents: dict[str, Any]) -> nn.Module:
     cls = ALGORITHMS.get(contents["algorithm"])
     # Frozen modules are not stored, so they are made again just as the run made them.
-    hparams = contents["hparams"] if contents.get("has_frozen") else _without_downloads(contents)
+    hparams = contents["hparams"] if contents.get("has_frozen") else without_weights(contents)
     with seeded(contents.get("seed", 0)):
         algorithm = cls(
             contents["input_shape"], contents["num_classes"], contents["num_domains"], hparams

@@ -1,6 +1,7 @@
 """Which code decides a run's result, and its version."""
 
 import functools
+import secrets
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
@@ -8,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from dgfreq.algorithms import Algorithm
+from dgfreq.augment.policies import transform_named
 from dgfreq.files import code_version
 from dgfreq.networks import architecture_named
+from dgfreq.protocols.inputs import AUGMENTATIONS
 from dgfreq.registry import ALGORITHMS, METRICS, PLUGINS, REGISTERED_BY, installed_plugins
 from dgfreq.runs.migrate import HALF_FROZEN
-from dgfreq.sources import UNRECORDED, UserCode
+from dgfreq.sources import UserCode
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 # Raise it when SWAD's results change, as `Algorithm.REVISION` for a method.
 _SWAD_REVISION = 2
+# How the version of a class from a notebook begins.
+CELL = "cell "
 
 
 def _is_ours(definition: Any) -> bool:
@@ -82,12 +87,20 @@ def user_code_of(
     """The pieces of a run's code that are the user's."""
     backbone = architecture_named(hparams["backbone"], hparams["pretrained"]).definition
     definitions = {name: algorithm, hparams["backbone"]: backbone}
+    if (augmentation := hparams["augmentation"]) not in AUGMENTATIONS:
+        definitions[augmentation] = transform_named(augmentation)
     metric = hparams.get("select_by", "accuracy")
     definitions[f"the metric {metric}"] = METRICS.get(metric)
     pieces = {k: code for k, part in definitions.items() if part and (code := code_behind(part))}
     if patches := _patches(algorithm, tuple(pieces.values()), tuple(plugins)):
         pieces[f"{name} patches"] = patches
     return pieces
+
+
+@functools.cache
+def _version_of_cell(definition: Any) -> str:
+    """Without a file there is no source to compare, so each definition is another version."""
+    return CELL + secrets.token_hex(4)
 
 
 def versions_of(
@@ -97,9 +110,14 @@ def versions_of(
     code = {piece: source.version for piece, source in users.items()}
     raised = sum(vars(base).get("REVISION", 1) - 1 for base in algorithm.__mro__)
     if name not in code:
-        code[name] = f"revision {1 + raised}" if _is_ours(algorithm) else UNRECORDED
+        code[name] = (
+            f"revision {1 + raised}" if _is_ours(algorithm) else _version_of_cell(algorithm)
+        )
     elif raised:
         code[name] += f".{raised}"
+    augmentation = hparams["augmentation"]
+    if augmentation not in (*AUGMENTATIONS, *code) and not _is_ours(transform_named(augmentation)):
+        code[augmentation] = _version_of_cell(transform_named(augmentation))
     if hparams["swad"]:
         code["swad"] = f"revision {_SWAD_REVISION}"
     if hparams["freeze_bn"] and hparams["backbone"].startswith(HALF_FROZEN):

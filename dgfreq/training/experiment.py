@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dgfreq.algorithms.base import Minibatches
 from dgfreq.algorithms.optimization import Optimization
+from dgfreq.augment.policies import augmentations_of, transformed
 from dgfreq.datasets import Data
 from dgfreq.datasets.streaming import StreamedImages
 from dgfreq.errors import UserError, counted
@@ -20,7 +21,6 @@ from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
 from dgfreq.networks.modes import set_precision
 from dgfreq.networks.network import BatchNorm
-from dgfreq.protocols.inputs import AUGMENTATIONS
 from dgfreq.training.batches import Batches
 from dgfreq.training.resident import nearest_store
 from dgfreq.training.schedule import Schedule
@@ -83,7 +83,8 @@ class Experiment:
         self.spec, self.hparams = settings.spec, settings.hparams
         self.splits = splits or make_splits(self.spec, settings.dataset, data)
         self.schedule = Schedule(settings, self.splits, data.labels)
-        name = self.hparams["augmentation"] if self.hparams["data_augmentation"] else "none"
+        usual = settings.protocol.space(settings.dataset, self.hparams.get("recipe"))
+        augmentation, self.transform = augmentations_of(self.hparams, usual["augmentation"].default)
 
         self.start_seed = self.schedule.seed
         if self.hparams["shared_start"]:
@@ -109,17 +110,17 @@ class Experiment:
         self.algorithm.synchronise = False
         set_precision(self.algorithm.to(device).train(), precision)
         self.optimization = Optimization(self.algorithm, self.schedule.steps, self.spec.hparams)
-        self.batches = Batches(self.data, device, self.hparams["image_size"], AUGMENTATIONS[name])
+        self.batches = Batches(self.data, device, self.hparams["image_size"], augmentation)
         self.fast: Any = None  # A `FastUpdate`, if the run has one.
         self.step_mode = "plain"  # How the latest step was taken.
 
-    def _seeds(self, step: int, stream: int = 0) -> list[int]:
-        entropy = [self.schedule.seed, step, 2 + stream]
+    def _seeds(self, step: int) -> list[int]:
+        entropy = [self.schedule.seed, step, 2]
         return np.random.SeedSequence(entropy).generate_state(3).tolist()
 
-    def reseed(self, step: int, stream: int = 0) -> np.random.Generator:
+    def reseed(self, step: int) -> np.random.Generator:
         """Seed every generator from the run's seed and the step. Returns the one for the data."""
-        seeds = self._seeds(step, stream)
+        seeds = self._seeds(step)
         _seed_globals(seeds[0], self.device)
         self.algorithm.reseed(seeds[1])
         return np.random.default_rng(seeds[2])
@@ -137,6 +138,8 @@ class Experiment:
         rng = self.reseed(step)
         by_domain = self.schedule.batch(step, rng)
         images, labels = self.batches.make(np.concatenate(by_domain), rng)
+        if self.transform:
+            images = transformed(self.transform, images)
         counts = [len(rows) for rows in by_domain]
         return list(zip(images.split(counts), labels.split(counts), strict=True))
 

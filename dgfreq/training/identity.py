@@ -31,7 +31,8 @@ def _command(spec: RunSpec) -> dict[str, Any]:
 
 def differences(stored: ResolvedRun, wanted: ResolvedRun) -> list[str]:
     """How a stored run differs from the one that is asked for, apart from data and code."""
-    if _command(stored.spec) == _command(wanted.spec):
+    has_other_weights = "@" in (stored.weights or "") and stored.weights != wanted.weights
+    if _command(stored.spec) == _command(wanted.spec) and not has_other_weights:
         return []  # The same command always resumes its run, even if a default has changed.
 
     def identity(run: ResolvedRun) -> dict[str, Any]:

@@ -4,18 +4,22 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from dgfreq.algorithms import Algorithm
 from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError, library
 from dgfreq.files import digest
 from dgfreq.hparams import Space, left_to_search, resolve
 from dgfreq.networks import OWN_BACKBONES, Architecture, architecture_named
+from dgfreq.networks.weights import files_of
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.protocols.common import COMMON
 from dgfreq.protocols.inputs import NORMALIZATIONS
 from dgfreq.registry import ALGORITHMS, DATASETS, METRICS, load_plugins
 from dgfreq.runs import migrate
-from dgfreq.runs.record import NEUTRAL
+from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.record import NEUTRAL, Record
 from dgfreq.runs.resolved import ResolvedRun, RunInfo
 from dgfreq.sources import UserCode
 from dgfreq.spec import RunSpec, Site
@@ -32,7 +36,7 @@ _VIT_SWITCHES = ("vit", "dinov2", "vit_attn_tune", "vit_dropout")
 # Reset for methods that do not train, since a sweep may set them for all its algorithms.
 _OF_TRAINING = """
     lr weight_decay optimizer resnet_dropout lr_schedule warmup_steps probe_steps head_lr_factor
-    grad_clip trainable swad sma
+    grad_clip accumulate trainable swad sma
 """.split()
 
 
@@ -170,6 +174,7 @@ class Settings:
         names = {
             piece: digest(list(map(str, data.classes)))[:8] for piece in self.class_names_piece
         }
+        self._refuse_weights_that_saw([splits.names[env] for env in splits.targets])
         run = self.run.replace(
             dataset_fingerprint=splits.fingerprint,
             split=splits.kind,
@@ -178,12 +183,31 @@ class Settings:
         )
         return dataclasses.replace(self, run=run)
 
+    def _refuse_weights_that_saw(self, targets: list[str]) -> None:
+        if not (backbone := self.hparams["backbone"]).startswith("run:"):
+            return
+        results = RunFolder(files_of(backbone)[0].parent).results
+        for line in results.read_text().splitlines()[:1] if results.exists() else ():
+            record = msgspec.json.decode(line, type=Record)
+            seen = {k for env, k in enumerate(record.domains) if env not in record.args.test_envs}
+            if record.args.dataset == self.spec.dataset and (both := seen.intersection(targets)):
+                raise UserError(
+                    f"The backbone {backbone!r} was trained on {min(both)}, which is this run's "
+                    "target. Start from a run that held that domain out."
+                )
+
     def with_run(self, run: ResolvedRun) -> "Settings":
         """These classes, with the values that a run was planned or started with."""
         neutral = {name: value for name, value in NEUTRAL.items() if name in self.hparams}
-        return dataclasses.replace(
-            self, run=run.replace(hparams=self.hparams | neutral | run.hparams)
-        )
+        hparams = self.hparams | neutral | run.hparams
+        if "@" in (run.weights or ""):  # They count by their content, and may have been moved.
+            if run.weights != self.run.weights:
+                raise UserError(
+                    f"The weights of {self.hparams['backbone']!r} have changed since this run was "
+                    "planned. Restore them, or launch again."
+                )
+            hparams["backbone"] = self.hparams["backbone"]
+        return dataclasses.replace(self, run=run.replace(hparams=hparams))
 
     def completed(self, info: RunInfo) -> RunInfo:
         """A `run.json` of this command, with whatever an older format left out."""
@@ -227,6 +251,11 @@ class Settings:
 
     def _check_combination(self) -> None:
         spec, hparams = self.spec, self.hparams
+        if len(set(self.dataset.INPUT_SHAPE[1:])) > 1:
+            raise UserError(
+                f"{spec.dataset} has the INPUT_SHAPE {self.dataset.INPUT_SHAPE}, and dgfreq "
+                "resizes every image to a square. Declare a square, and pad the images if need be."
+            )
         if spec.protocol not in self.algorithm.PROTOCOLS:
             raise UserError(
                 f"{spec.algorithm} cannot follow the {spec.protocol} protocol, since it has its "

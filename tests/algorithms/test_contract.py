@@ -9,6 +9,7 @@ import torch
 from helpers import PLUGIN, assert_same_run, records, stop_at, weights, write_plugin
 
 from dgfreq.algorithms import ERM
+from dgfreq.registry import DATASETS, load_plugins
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.settings import Settings
@@ -204,3 +205,9 @@ def test_a_gradient_that_was_flattened_and_put_back_gives_the_same_step(call, me
     call(*method(body), tmp_path / "by_hand", "--steps", 2)
     call(*method("pass"), tmp_path / "plain", "--steps", 2)
     torch.testing.assert_close(weights(tmp_path / "by_hand"), weights(tmp_path / "plain"))
+
+
+def test_a_dataset_that_is_not_square_is_refused(call, tmp_path, monkeypatch):
+    load_plugins([str(PLUGIN)])
+    monkeypatch.setattr(DATASETS.get("Tiny"), "INPUT_SHAPE", (3, 16, 48))
+    assert "to a square" in call(*TINY, "--output_dir", tmp_path, status=1)

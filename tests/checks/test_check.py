@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import OWN, ROOT, cli
+from helpers import OWN, ROOT, TINY, cli, write_plugin
 
 from dgfreq.checks import training
 from dgfreq.registry import ALGORITHMS
@@ -68,3 +68,33 @@ def test_it_leaves_no_files(tmp_path):
     env = os.environ | dict.fromkeys(("HOME", "TMPDIR", "DGFREQ_CACHE"), str(tmp_path))
     cli("check", "--plugin", plugin, "--algorithm", "Adversarial", env=env, cwd=tmp_path)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [plugin]
+
+
+@pytest.mark.slow
+def test_a_launch_checks_each_new_version_of_a_plugin(tmp_path):
+    body = """
+    scale = 1.0
+
+    def losses(self, images, labels):
+        assert self.hparams["backbone"] != "NONE"
+        self.scale *= 1.0
+        return {"loss": self.scale * super().losses(images, labels)["loss"]}
+    """
+    flags = "launch", *TINY, *write_plugin(plugin := tmp_path / "mine.py", "Mine", body)
+    flags += (
+        "--algorithms",
+        "Mine",
+        "--n_trials",
+        1,
+        "--test_envs",
+        0,
+        "--output_dir",
+        tmp_path / "s",
+    )
+    plugin.write_text(plugin.read_text().replace("*= 1.0", "*= 0.5"))
+    assert "The state in `self.scale`" in cli("sweep", *flags, status=1).stderr
+    assert not (tmp_path / "s").exists()
+    cli("sweep", *flags, "--skip_check")
+    assert "1 done" in cli("sweep", *flags, "--dry_run").stdout  # That version is known.
+    plugin.write_text(plugin.read_text().replace("NONE", "resnet20"))
+    assert "note: Mine was not checked" in cli("sweep", *flags, "--dry_run").stdout
