@@ -90,7 +90,7 @@ def loop(algorithm: str, backbone: str, data: Mapped, batch: int, steps: int, de
             optimizer.step()
             loss.item()
             if algorithm != "ERM":
-                for own, other in zip(teacher.parameters(), student.parameters(), strict=True):
-                    own.lerp_(other.detach(), 0.0005)
+                for mean, other in zip(teacher.parameters(), student.parameters(), strict=True):
+                    mean.lerp_(other.detach(), 0.0005)
 
     return work
