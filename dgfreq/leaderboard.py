@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None) -> int:
     add("--tables", nargs="+", choices=[*KINDS, "all"], help="default: all but the last four")
     add("--metric", help="what the tables show, such as macro_f1 (default: the data's own)")
     add("--p_values", action="store_true", help="write each difference's p-value beside it")
+    add("--rows", nargs="+", metavar="LABEL", help="only these rows, in this order")
     add("--baseline", help="the algorithm or row to compare with (default: ERM)")
     add("--published", action="store_true", help="add the papers' figures, marked as quoted")
     add(
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None) -> int:
         *(args.input_dir, args.selection, kinds, args.baseline, args.published, args.diagnostics),
         metric=args.metric,
         p_values=args.p_values,
+        rows=args.rows,
+        superseded=not args.format.startswith("latex"),
     )
     print_board(board, args.format)
     return 0 if board.tables else 1

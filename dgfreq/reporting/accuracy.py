@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dgfreq.metrics import metric_named
 from dgfreq.protocols import protocol_named
 from dgfreq.reporting.comparison import baseline_notes, baseline_of, difference_cell
-from dgfreq.reporting.layouts import DRAWS, SEEDS
+from dgfreq.reporting.layouts import DRAWS, SEEDS, VALIDATION
 from dgfreq.reporting.marks import listed
 from dgfreq.reporting.selected import SelectedRuns, seeds_and_draws
 from dgfreq.reporting.tables import Cell, Row, Table, as_one_family, average, paired_difference
@@ -34,6 +34,11 @@ def fill_table(
     table.rows = [line.row for line in lines]
     table.plotted = table.ranked = list(dict.fromkeys([*parts, *means]))
     table.columns = [*table.plotted, SEEDS, DRAWS]
+    # Whoever sees several settings of a method will choose one, and must not do so by the target.
+    validated = [row for row in table.rows if row.cells[VALIDATION].mean is not None]
+    algorithms = [row.algorithm for row in validated if row.contest is not None]
+    if len(set(algorithms)) < len(algorithms):
+        table.columns.insert(len(table.plotted), VALIDATION)
 
     def mean(row: Row, names: Sequence[str]) -> Cell:
         return average([row.cells[name] for name in names])
@@ -95,6 +100,7 @@ def accuracy_table(selected: SelectedRuns, baseline: str) -> Table:
     planned = {entry: [t.name for t in targets] for entry, targets in layout.planned.items()}
     for entry in selected.entries:
         cells = {target.name: selected.score(entry, [target]) for target in layout.targets}
+        cells[VALIDATION] = selected.validation(entry)
         row, other = selected.row(entry, cells), baseline_of(entry, selected.entries, baseline)
         if other and other is not entry and not selected.group.example.record.probe:
             baselines[entry], row.baseline = other, other.label

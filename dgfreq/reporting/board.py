@@ -1,5 +1,6 @@
 """Assembling a leaderboard."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from dgfreq.reporting import details
 from dgfreq.reporting.accuracy import accuracy_table
 from dgfreq.reporting.comparison import differences
 from dgfreq.reporting.diagnostics import Indicators, add_indicators, analysis_folders
+from dgfreq.reporting.entries import Entry
 from dgfreq.reporting.grouping import BenchmarkRuns, group_runs
+from dgfreq.reporting.labels import title_of
 from dgfreq.reporting.layouts import Layout, layouts_of
 from dgfreq.reporting.marks import marks_of_runs
 from dgfreq.reporting.overall import DatasetResults, overall_tables
@@ -62,8 +65,21 @@ def _rules_for(
     return rules, notes
 
 
+def _shown_rows(group: BenchmarkRuns, rows: Sequence[str] | None, superseded: bool) -> list[Entry]:
+    """A name that is no row's label here stands for the rows whose labels add only settings."""
+    current = [entry for entry in group.entries if not entry.superseded]
+    if not rows:
+        return group.entries if superseded else current
+    shown = []
+    for name in rows:
+        labelled = [entry for entry in group.entries if entry.label == name]
+        shown += labelled or [entry for entry in current if title_of(entry) == name]
+    return list(dict.fromkeys(shown))
+
+
 def _tables_of(
     group: BenchmarkRuns,
+    entries: list[Entry],
     rules: Sequence[str] | None,
     kinds: Sequence[str],
     baseline: str,
@@ -72,6 +88,7 @@ def _tables_of(
     metric: str | None,
 ) -> tuple[Leaderboard, list[DatasetResults]]:
     board, marks, results = Leaderboard([], []), marks_of_runs(group), []
+    group = dataclasses.replace(group, entries=entries)
     usual = group.example.record.table_metric
     if not metric and usual != "accuracy" and usual not in METRICS.names():
         board.notes.append(f"To see {usual}, give the --plugin that defines it.")
@@ -113,6 +130,8 @@ def leaderboard(
     diagnostics: str | Path | bool | None = None,
     metric: str | None = None,
     p_values: bool = False,
+    rows: Sequence[str] | None = None,
+    superseded: bool = True,
 ) -> Leaderboard:
     """The tables of one or more sweeps.
 
@@ -125,6 +144,8 @@ def leaderboard(
             means each sweep's own.
         metric: what the tables show; by default the data's own, which is usually accuracy.
         p_values: write each difference's p-value, adjusted for their number, beside it.
+        rows: the labels of the rows to show, in order; by default all, as they were launched.
+        superseded: whether that default includes superseded rows.
     """
     # The table of datasets is worth showing unasked only if there are several.
     fewest_datasets = 1 if kinds and set(kinds) != set(KINDS) else 2
@@ -139,17 +160,23 @@ def leaderboard(
     elif diagnostics:
         indicators = Indicators([Path(diagnostics).expanduser()])
     groups, waiting = group_runs(collection.runs)
-    if baseline and groups:
-        entries = [entry for group in groups for entry in group.entries]
-        _check_names("baseline", [baseline], {n for e in entries for n in (e.label, e.algorithm)})
+    shown = [_shown_rows(group, rows, superseded) for group in groups]
+    if entries := [entry for group in groups for entry in group.entries]:
+        titles = {title_of(entry) for entry in entries if not entry.superseded}
+        _check_names("row", rows or (), titles | {entry.label for entry in entries})
+    if baseline and entries:
+        names = {name for some in shown for e in some for name in (e.label, e.algorithm)}
+        _check_names("baseline among these --rows:" if rows else "baseline", [baseline], names)
 
     tables, notes = [], collection.notes
     for (dataset, state), count in sorted(waiting.items()):
         notes.append(f"{dataset} has no table yet for {counted(count, f'{state} run')}.")
     results = []
-    for group in groups:
+    for group, entries in zip(groups, shown, strict=True):
+        if not entries:
+            continue
         board, its_results = _tables_of(
-            group, rules, kinds, baseline or "ERM", indicators, published, metric
+            group, entries, rules, kinds, baseline or "ERM", indicators, published, metric
         )
         tables += board.tables
         notes += board.notes

@@ -9,7 +9,7 @@ import numpy as np
 
 from dgfreq.metrics import mean_by
 from dgfreq.reporting.labels import describe, rounded, show, value_of
-from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS, Target, column_names
+from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS, VALIDATION, Target, column_names
 from dgfreq.reporting.selected import SelectedRuns, seeds_and_draws
 from dgfreq.reporting.selection import Pick
 from dgfreq.reporting.tables import Cell, Row, Table
@@ -77,7 +77,7 @@ def ablation(selected: SelectedRuns, main: Table) -> Iterator[Table]:
         if not varied:
             continue
         summaries = {layout.summary_name(layout.planned[entry]) for entry in variants}
-        results = [*(name for name in main.plotted if name in summaries), SEEDS, DRAWS]
+        results = [name for name in main.columns if name in (*summaries, VALIDATION, SEEDS, DRAWS)]
         lines = []
         for number, entry in enumerate(variants):
             cells = {name: Cell(text=texts[number]) for name, texts in varied.items()}
@@ -183,12 +183,19 @@ def choices(selected: SelectedRuns, main: Table) -> Iterator[Table]:
 
 
 def _cost_of(runs: Sequence[Run]) -> dict[str, Cell]:
+    def size(unit: float, counts: list[int | None]) -> Cell:
+        """The largest, since a search may draw several networks."""
+        largest = max(filter(None, counts), default=0) / unit
+        return Cell(largest or None, digits=2 if largest >= 1 else 4)
+
     records = [run.record for run in runs]
     seconds = [
         run.record.seconds or (run.record.step_time or 0) * (run.results.steps[-1] + 1)
         for run in runs
     ]
     return {
+        "Parameters (M)": size(1e6, [record.parameters for record in records]),
+        "GFLOPs per image": size(1e9, [record.flops for record in records]),
         "Minutes per run": Cell(statistics.fmean(seconds) / 60 or None),
         "Hours in all": Cell(math.fsum(seconds) / 3600 or None, digits=2),
         "ms per step": Cell(
@@ -200,7 +207,7 @@ def _cost_of(runs: Sequence[Run]) -> dict[str, Cell]:
 
 
 def cost(selected: SelectedRuns, main: Table) -> Iterator[Table]:
-    """Time and memory over all of the benchmark's runs, whichever domains they hold out."""
+    """Size, time and memory over all of the benchmark's runs, whichever domains they hold out."""
     rows, entries = [], selected.group.entries
     for entry in entries:
         marks = set().union(*selected.marks_of_runs[entry].values())
@@ -211,7 +218,7 @@ def cost(selected: SelectedRuns, main: Table) -> Iterator[Table]:
         rows.append(selected.row(entry, cells))
     columns = dict.fromkeys(column for row in rows for column in row.cells)
     table = selected.table("cost", "", columns, rows)
-    table.title = f"{table.dataset}: training cost of all finished runs"
+    table.title = f"{table.dataset}: cost of all finished runs"
     if any(entry.by_domainbed for entry in entries):
         table.notes.append("DomainBed's times are from its step times, without evaluation.")
     yield table

@@ -69,7 +69,7 @@ def _entries(runs: list[Run]) -> list[Entry]:
     return [entry for whole in (*ours, *theirs) for entry in indexed(whole)]
 
 
-def _position(entry: Entry) -> tuple[Any, ...]:
+def _usual_order(entry: Entry) -> tuple[Any, ...]:
     named = sorted(
         (name, (0, value, b"") if isinstance(value, int | float) else (1, 0, encode(value)))
         for name, value in entry.settings.items()
@@ -82,9 +82,19 @@ def _position(entry: Entry) -> tuple[Any, ...]:
     )
 
 
+def _in_order(entries: list[Entry]) -> list[Entry]:
+    """As in the sweep's file, with each algorithm's rows together and its superseded ones last."""
+
+    def position(entry: Entry) -> float:
+        return min(run.position for run in entry.members)
+
+    entries = sorted(sorted(entries, key=_usual_order), key=position)
+    algorithms = list(dict.fromkeys(entry.algorithm for entry in entries))
+    return sorted(entries, key=lambda entry: (algorithms.index(entry.algorithm), entry.superseded))
+
+
 def _group(benchmark: Benchmark, runs: list[Run]) -> BenchmarkRuns:
-    entries = [entry for entry in _entries(runs) if entry.runs or entry.missing]
-    entries.sort(key=_position)
+    entries = _in_order([entry for entry in _entries(runs) if entry.runs or entry.missing])
     # Our records name the domains. For DomainBed's, the names may be made up.
     domains = min(runs, key=lambda run: run.by_domainbed).resolved.domains
     return BenchmarkRuns(benchmark, entries, domains, label_rows(entries))

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from dgfreq.protocols.common import COMMON
 from dgfreq.reporting.entries import ALWAYS_NAMED, Entry
 from dgfreq.runs.resolved import encode
 
@@ -67,19 +68,22 @@ def _in_order(names: Iterable[str]) -> list[str]:
 
 
 def _shared(entries: Sequence[Entry]) -> dict[str, Any]:
+    """The settings in which the current rows agree, as far as their methods have them."""
     known = [entry for entry in entries if not entry.is_provisional] or entries
-    names = _in_order(name for entry in known for name in entry.named)
-    first = known[0].settings
-    return {
-        name: first[name]
-        for name in names
-        if first.get(name) is not None
-        and all(entry.settings.get(name) == first[name] for entry in known)
-    }
+    known = [entry for entry in known if not entry.superseded] or known
+    shared = {}
+    for name in _in_order(name for entry in known for name in entry.named):
+        methods = {entry.algorithm for entry in known if value_of(entry, name) is not None}
+        # In DomainBed's records, a missing value may only be unrecorded.
+        is_common = name in (*COMMON, *ALWAYS_NAMED) or any(e.by_domainbed for e in known)
+        values = [e.settings.get(name) for e in known if is_common or e.algorithm in methods]
+        if values and values[0] is not None and values.count(values[0]) == len(values):
+            shared[name] = values[0]
+    return shared
 
 
 def _unshared(entry: Entry, shared: Mapping[str, Any]) -> dict[str, Any]:
-    values = {name: entry.settings.get(name) for name in _in_order(entry.named)}
+    values = {name: entry.settings.get(name) for name in _in_order({*entry.named, *shared})}
     named = {k: v for k, v in values.items() if v is not None and shared.get(k) != v}
     for name in additions(entry):
         named.pop(name, None)
@@ -109,8 +113,8 @@ def _tell_apart(alike: Sequence[Entry], named: dict[Entry, dict[str, Any]]) -> N
         for entry in alike
         for name in (*entry.settings, *entry.searched, *code_settings(entry))
     }
-    # A value says more than the word "searched".
-    order = sorted(names, key=lambda name: (any(name in e.searched for e in alike), name))
+    # A value says more than the word "searched", and that says more than a `choice`.
+    order = sorted(names, key=lambda k: (k == "choice", any(k in e.searched for e in alike), k))
     seen = dict.fromkeys(alike, b"")
     for name in order:
         with_it = {entry: seen[entry] + encode([value_of(entry, name)]) for entry in alike}
@@ -147,6 +151,9 @@ def label_rows(entries: Sequence[Entry]) -> dict[str, Any]:
         entry.shown = named[entry]
         if entry.name:
             named[entry] = {}
+            # Its definition also has the settings that only its method has.
+            of_method = {k for k in entry.overrides if any(k not in e.settings for e in entries)}
+            entry.shown |= {k: entry.settings[k] for k in sorted(of_method & shared.keys())}
     by_label = defaultdict(list)
     for entry in entries:
         if not entry.is_provisional:

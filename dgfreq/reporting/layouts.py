@@ -10,7 +10,7 @@ from dgfreq.reporting.entries import Entry, Held
 from dgfreq.reporting.grouping import BenchmarkRuns
 from dgfreq.reporting.selection import needs_pairs
 
-AVERAGE, SEEDS, DRAWS = "Avg", "Seeds", "Draws"
+RESERVED = AVERAGE, VALIDATION, SEEDS, DRAWS = "Avg", "Validation", "Seeds", "Draws"
 
 
 class Target(NamedTuple):
@@ -58,7 +58,7 @@ def _results_of(entry: Entry, group: BenchmarkRuns) -> set[Held]:
 
 
 def column_names(group: BenchmarkRuns) -> list[str]:
-    return [f"{n} (domain)" if n in (AVERAGE, SEEDS, DRAWS) else n for n in group.domains]
+    return [f"{n} (domain)" if n in RESERVED else n for n in group.domains]
 
 
 def _columns(sets: list[Held], group: BenchmarkRuns) -> tuple[str, list[Target], int]:

@@ -10,7 +10,7 @@ from dgfreq.reporting.accuracy import Line, fill_table
 from dgfreq.reporting.comparison import baseline_of
 from dgfreq.reporting.entries import Entry
 from dgfreq.reporting.labels import additions, describe, label_rows, title_of, value_of
-from dgfreq.reporting.layouts import AVERAGE, DRAWS, SEEDS
+from dgfreq.reporting.layouts import AVERAGE, RESERVED, VALIDATION
 from dgfreq.reporting.marks import listed
 from dgfreq.reporting.selected import SelectedRuns
 from dgfreq.reporting.tables import Cell, Row, Table, average
@@ -38,7 +38,7 @@ def _columns(parts: Sequence[DatasetResults]) -> Columns:
         if len(layout.targets) < layout.whole and not group.example.record.single_source:
             name += f" ({', '.join(target.name for target in layout.targets)})"
         used[name] += 1
-        if used[name] > 1 or name in (AVERAGE, SEEDS, DRAWS):
+        if used[name] > 1 or name in RESERVED:
             name += f" (data {used[name]})"
         columns[name] = part
     return columns
@@ -108,6 +108,8 @@ def _lines(methods: dict[str, Method], columns: Columns, baseline: str) -> Itera
             cells[name] = selected.score(entry, selected.layout.targets)
             if other := baseline_of(entry, selected.entries, baseline):
                 baselines[name] = labels[other]
+        parts = (columns[name].selected.validation(entry) for name, entry in method.items())
+        cells[VALIDATION] = average(list(parts)) if len(method) == len(columns) else Cell()
         row = selected.row(entry, cells)
         row.label = label
         if len(others := set(baselines.values())) == 1 and label not in others:

@@ -21,12 +21,19 @@ def add_published(table: Table, group: BenchmarkRuns) -> None:
         for settings in (entry.settings for entry in group.entries if entry.runs)
         if bool(settings.get("weights")) == (table.dataset in _PRETRAINED)
     }
+    probed = any(entry.settings.get("probe_start") for entry in group.entries)
+    holds = {
+        "": True,
+        "probed head": probed,
+        "random head": not probed,
+        "frozen batch norm": any(entry.settings.get("freeze_bn") for entry in group.entries),
+    }
     ablated = sum(e.algorithm == "PhaMa" and not e.superseded for e in group.entries) > 1
     lines = Path(__file__).with_name("published.csv").read_text("utf-8").splitlines()
     before = len(table.rows)
     for line in csv.DictReader(lines):
         about = line["protocol"], line["dataset"], line["table"]
-        matches = about == (table.protocol, table.dataset, table.kind)
+        matches = about == (table.protocol, table.dataset, table.kind) and holds[line["needs"]]
         if matches and line["backbone"] in backbones and (ablated or "," not in line["row"]):
             figures = zip(line["columns"].split(";"), line["figures"].split(), strict=True)
             cells = {column: Cell(float(figure)) for column, figure in figures}

@@ -1,10 +1,11 @@
 """The choices under one rule. Every table makes its cells here, so all carry the same marks."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from dgfreq.metrics import Metric, metric_named
+from dgfreq.metrics import Metric, metric_named, record_key
 from dgfreq.registry import METRICS
 from dgfreq.reporting.entries import Entry, Held, Trial
 from dgfreq.reporting.grouping import BenchmarkRuns
@@ -97,6 +98,22 @@ class SelectedRuns:
             return self.cell(entry, target.held, read)
 
         return replace(average([of(target) for target in targets]), digits=shown.digits)
+
+    def validation(self, entry: Entry) -> Cell:
+        """The score that selects, as a mean over the row's chosen models."""
+        name = self.group.benchmark.select_by
+        # A plugin's metric may not be loaded.
+        metric = metric_named(name) if name in METRICS.names() else None
+
+        def read(pick: Pick) -> float:
+            value = pick.run.results.validation[pick.at]
+            if name != "accuracy" and pick.run.record.format_version >= 3:
+                value = pick.line().get(record_key("val", name), math.nan)
+            return float(value) * (metric.scale if metric else 1)
+
+        sets = dict.fromkeys(target.held for target in self.layout.planned[entry])
+        mean = average([self.cell(entry, held, read) for held in sets])
+        return Cell(mean.mean, mean.values, digits=metric.digits if metric else 3)
 
     @property
     def selection(self) -> str:

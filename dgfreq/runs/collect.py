@@ -1,6 +1,7 @@
 """Finding the runs below some folders, and telling the finished from the rest."""
 
 import itertools
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ class Run:
     Attributes:
         resolved: what its records say that it is or, until it has some, its plan.
         name: what its sweep file calls its row.
+        position: its place in its sweep's plan. Runs without one come last.
         superseded: a later launch replaced it.
         withdrawn: its sweep no longer waits for it.
         for_single_source: `--single_source` asked for it.
@@ -41,6 +43,7 @@ class Run:
     results: Results
     state: State = State.DONE
     name: str = ""
+    position: float = math.inf
     superseded: bool = False
     withdrawn: bool = False
     for_single_source: bool = False
@@ -146,6 +149,7 @@ class _Walk:
         self.problems: dict[str, list[str]] = defaultdict(list)
         # DomainBed's runs that no `done` file vouches for.
         self.unmarked: list[Run] = []
+        self.positions: dict[str, int] = {}
         self.read_already: set[str] = set()
         self.walked_already: set[str] = set()
 
@@ -156,6 +160,7 @@ class _Walk:
         self.walked_already.add(folder)
         manifest = read_manifest(Path(folder))
         names = {name for name in _subfolders(folder) if not is_system_file(name)}
+        self.positions |= {os.path.join(folder, k): n for n, k in enumerate(manifest.runs)}
         for name in sorted(names | manifest.runs.keys()):
             path = os.path.join(folder, name)
             is_link = name not in manifest.runs and os.path.islink(path)
@@ -206,14 +211,12 @@ class _Walk:
                 run.results = run.results._replace(lines=b"")
             if planned:
                 run.resolved = migrate.with_class_names(run.resolved, planned)
-                run.name, run.for_single_source = (
-                    planned.spec.row_name,
-                    name in manifest.single_source,
-                )
-                run.superseded, run.withdrawn = (
-                    name in manifest.superseded,
-                    name in manifest.withdrawn,
-                )
+                run.name, run.position = planned.spec.row_name, self.positions.get(path, math.inf)
+                if planned.provisional or 0 < run.record.format_version < 3:
+                    run.position = -1  # Older manifests kept no order.
+                run.for_single_source = name in manifest.single_source
+                run.superseded = name in manifest.superseded
+                run.withdrawn = name in manifest.withdrawn
         self.runs += runs
 
     def _set_states(self, runs: list[Run], done: bool, torn: bool) -> None:

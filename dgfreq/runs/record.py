@@ -34,7 +34,7 @@ NEUTRAL: dict[str, Any] = {
 
 _WHERE_THEY_APPLY = """
     val_acc val_loss above_chance acc_metric
-    band_acc band_range corruption_acc mce mce_partial swad_window
+    band_acc band_range corruption_acc mce mce_partial swad_window parameters flops
 """.split()
 
 
@@ -163,6 +163,8 @@ class Record(msgspec.Struct, gc=False):
     corruption_acc: dict[str, float] = {}
     mce: float | None = None
     mce_partial: bool = False
+    parameters: int | None = None
+    flops: int | None = None
     swad_window: list[int] = []
 
     @property

@@ -1,5 +1,6 @@
 """The scores that go into a record, from a run's predictions on its splits."""
 
+import contextlib
 import functools
 import math
 import statistics
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
@@ -25,7 +28,7 @@ from dgfreq.metrics import (
 )
 from dgfreq.networks.network import BatchNorm
 from dgfreq.runs.predictions import Names, StoredPredictions
-from dgfreq.training.evaluation import batches, logits_on, predict
+from dgfreq.training.evaluation import batches, logits_on, predict, run_model
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.isolation import isolated
 from dgfreq.training.probe import gradient_spectrum
@@ -105,6 +108,20 @@ def corruption_scores(model: Any, data: Data, stop: Any = False) -> dict[str, An
     }
 
 
+def model_size(model: Any) -> dict[str, int]:
+    """The parameters of what predicts, and its FLOPs for one image. A multiply-add is two."""
+    predictor = model.predictor() if hasattr(model, "predictor") else model
+    size = {"parameters": sum(weight.numel() for weight in predictor.parameters())}
+    count, device = getattr(model, "EVAL_BATCH", None) or 2, next(model.parameters()).device
+    images = torch.linspace(0, 1, count * math.prod(model.input_shape), device=device)
+    # The counter misses the CPU's fused attention. A model that it cannot follow loses no run.
+    with contextlib.suppress(Exception), sdpa_kernel(SDPBackend.MATH):
+        with FlopCounterMode(display=False) as counter:
+            run_model(model, [(np.arange(count), images.view(count, *model.input_shape))])
+        size["flops"] = counter.get_total_flops() // count
+    return size
+
+
 def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True) -> Evaluation:
     """Score the validation and test images. The `last` evaluation adds training and other sets.
 
@@ -141,6 +158,8 @@ def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True
                 f"{metric.TITLE} is not defined on the validation images, so it cannot select. "
                 "They may all be of one class. Choose another --select_by."
             )
+    if last:
+        scores |= model_size(model)
     if last and (radii := experiment.hparams.get("test_radii")):
         scores |= _band_scores(experiment, radii, stop)
     if last and data.corruptions:

@@ -74,7 +74,7 @@ def assert_same_cells(sweep, expected, kinds=KINDS):
     """The numbers are those of `leaderboard --tables all --format csv` in release 0.2.0."""
     then = pd.read_csv(STORED / "expected" / f"{expected}.csv")
     keys = ["table", "selection", "row", "column"]
-    now = dataframe(sweep, kinds=kinds).set_index(keys)
+    now = dataframe(sweep, kinds=kinds).query("column != 'Validation'").set_index(keys)
     then = then[then["mean"].notna()].set_index(keys)
     for name in ("mean", "stderr", "seeds", "difference"):
         for key, values in then[name].groupby(keys):
