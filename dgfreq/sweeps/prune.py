@@ -47,9 +47,9 @@ def _needed(runs: list[Run]) -> tuple[dict[str, set[str]], set[str]]:
 
 
 def _link_targets(root: Path) -> Iterable[Path]:
-    """The files that links below the sweep lead to. Whoever made one wants that file."""
-    for folder, _, names in os.walk(root):
-        paths = (os.path.join(folder, name) for name in names)
+    """What the links below the sweep lead to. Whoever made one wants that file or run."""
+    for folder, subfolders, files in os.walk(root):
+        paths = (os.path.join(folder, name) for name in (*subfolders, *files))
         yield from (Path(path).resolve() for path in paths if os.path.islink(path))
 
 
@@ -73,7 +73,7 @@ def _unneeded(root: Path) -> dict[str, list[Path]]:
     for name, run in ours.items():
         run_id = run.resolved.run_id if run else ""
         is_live = state.states[name] in (State.RUNNING, State.QUEUED)
-        if is_live or name in members or not is_inside(root, name):
+        if is_live or name in members or root / name in linked or not is_inside(root, name):
             continue
         if name in manifest.superseded:
             reason = _SUPERSEDED
