@@ -20,8 +20,8 @@ from dgfreq.hparams import resolve
 from dgfreq.protocols.common import COMMON
 from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
-from dgfreq.training.experiment import Experiment, seeded
-from dgfreq.training.isolation import isolated
+from dgfreq.training.experiment import Experiment
+from dgfreq.training.isolation import isolated, seeded
 from dgfreq.training.settings import Settings
 
 CLASSES = 10

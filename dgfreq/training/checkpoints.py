@@ -22,7 +22,8 @@ from dgfreq.runs.record import FORMAT_VERSION, check_version
 from dgfreq.training import reference
 from dgfreq.training.code import code_behind
 from dgfreq.training.ensemble import Ensemble
-from dgfreq.training.experiment import Experiment, seeded
+from dgfreq.training.experiment import Experiment
+from dgfreq.training.isolation import seeded
 from dgfreq.training.settings import Settings
 
 

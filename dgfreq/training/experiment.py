@@ -1,10 +1,7 @@
 """A run's data, model and schedule, checked and ready to train."""
 
-import contextlib
 import dataclasses
 import math
-import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,34 +19,13 @@ from dgfreq.hparams import seed_hash
 from dgfreq.networks.modes import set_precision
 from dgfreq.networks.network import BatchNorm
 from dgfreq.training.batches import Batches
+from dgfreq.training.isolation import isolated, seed_globals
 from dgfreq.training.resident import nearest_store
 from dgfreq.training.schedule import Schedule
 from dgfreq.training.settings import Settings
 from dgfreq.training.splits import Splits, make_splits
 
-_CPU = torch.device("cpu")
 _STEPS_AHEAD = 2
-
-
-def _seed_globals(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
-    """A block with seeded global generators, after which they are as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            _seed_globals(seed, device)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _checksum(model: torch.nn.Module) -> str:
@@ -90,7 +66,7 @@ class Experiment:
         if self.hparams["shared_start"]:
             spec = self.spec
             self.start_seed = seed_hash(spec.dataset, list(spec.test_envs), spec.trial_seed)
-        _seed_globals(self.start_seed, device)
+        seed_globals(self.start_seed, device)
         shape, sources = settings.dataset.input_shape, len(self.splits.training)
         hparams = self.hparams
         if hparams["head_init"] == "text":
@@ -121,7 +97,7 @@ class Experiment:
     def reseed(self, step: int) -> np.random.Generator:
         """Seed every generator from the run's seed and the step. Returns the one for the data."""
         seeds = self._seeds(step)
-        _seed_globals(seeds[0], self.device)
+        seed_globals(seeds[0], self.device)
         self.algorithm.reseed(seeds[1])
         return np.random.default_rng(seeds[2])
 
@@ -150,7 +126,8 @@ class Experiment:
             values = (fast or self.update)(self.minibatches(step))
         ways = ["augmentation compiled"] if self.batches.compiles else []
         self.step_mode = ", ".join((fast.ways if fast else []) + ways) or "plain"
-        if step == self.schedule.steps - 1 and self.algorithm.TRAINS and not self.has_moved():
+        should_have_moved = step == self.schedule.steps - 1 and self.algorithm.TRAINS
+        if should_have_moved and not self.has_moved() and self._predicts_with_weights():
             raise UserError(
                 f"The model's weights are the same after {counted(step + 1, 'step')} of "
                 f"{self.spec.algorithm} as before. {self.algorithm.IF_IT_DOES_NOT_TRAIN}"
@@ -171,6 +148,18 @@ class Experiment:
                     "one domain. Skip the empty pairs in `minibatches`."
                 )
         return values
+
+    def _predicts_with_weights(self) -> bool:
+        """False of a fixed rule, such as a baseline by brightness, which has nothing to train."""
+        if self.algorithm.predictor() is not self.algorithm:
+            return True
+        images, outputs = torch.cat([images for images, _ in self.minibatches(0)]), []
+        for shift in (0, 1):
+            with isolated(self.algorithm), torch.no_grad():  # Which puts the weights back.
+                for weight in self.algorithm.parameters():
+                    weight.add_(shift)
+                outputs.append(self.algorithm.predict(images))
+        return not torch.equal(*outputs)
 
     def has_moved(self) -> bool:
         """Whether the model differs from the one that was built, batch-norm statistics aside."""

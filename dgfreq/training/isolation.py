@@ -14,11 +14,32 @@ import torch
 from torch import Tensor
 
 from dgfreq.networks.modes import evaluating
-from dgfreq.training.experiment import seeded
 
+_CPU = torch.device("cpu")
 Undo = Callable[[], Any]
 # The layers and hooks of these modules change nothing in evaluation mode.
 _STATELESS = ("torch.nn.", "timm.", "dgfreq.networks.", "dgfreq.algorithms.statistics")
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """A block with seeded global generators, after which they are as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            seed_globals(seed, device)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from helpers import OWN
 
 from dgfreq.algorithms import ERM
 from dgfreq.datasets.stores import ArrayImages
+from dgfreq.errors import UserError
 from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
 from dgfreq.training import checkpoints
@@ -138,6 +139,17 @@ def test_every_pass_starts_from_the_same_state_and_leaves_it():
     assert {key.rpartition(".")[2] for key in changed} == {
         *("running_mean", "running_var", "num_batches_tracked")
     }
+
+
+def test_only_a_model_that_predicts_with_its_weights_must_move_them(monkeypatch):
+    monkeypatch.setattr(Adapting, "losses", lambda self, x, y: {"loss": 0 * self.network(x).sum()})
+    monkeypatch.setattr(Adapting, "predict", lambda self, x: x.mean((2, 3))[:, :2])
+    run = experiment("Adapting")
+    run.step(run.schedule.steps - 1)
+    assert not run.has_moved()
+    monkeypatch.setattr(Adapting, "predict", lambda self, x: self.network(x))
+    with pytest.raises(UserError, match="weights are the same"):
+        run.step(run.schedule.steps - 1)
 
 
 def test_a_hook_in_a_plain_network_is_undone_too():
