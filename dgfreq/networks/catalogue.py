@@ -64,6 +64,7 @@ def _ours(from_channels: Callable[[int], Backbone], **properties: Any) -> Archit
 
 OWN_BACKBONES = {
     "convnet": _ours(small.convnet),
+    "convnet32": _ours(functools.partial(small.convnet, width=32)),
     "mnist_cnn": _ours(small.mnist_cnn, domainbed_dropout=False),
     "wrn16_2": _ours(small.wrn16_2, domainbed_dropout=False),
     "resnet20": _ours(cifar.resnet20),

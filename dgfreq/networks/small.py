@@ -27,11 +27,11 @@ def kaiming(module: nn.Module, mode: str) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-def convnet(channels: int) -> Backbone:
+def convnet(channels: int, width: int = 64) -> Backbone:
     # Pooling before ReLU gives the same values as after it, and leaves a quarter of the work.
     stages: list[nn.Module] = [
-        nn.Sequential(nn.Conv2d(width, 64, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(inplace=True))
-        for width in (channels, 64, 64, 64)
+        nn.Sequential(nn.Conv2d(before, width, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(True))
+        for before in (channels, width, width, width)
     ]
     backbone = staged(nn.Identity(), stages, nn.Flatten())
     kaiming(backbone, "fan_in")

@@ -19,7 +19,7 @@ from dgfreq.sweeps.edits import copy_folder
 from dgfreq.sweeps.plan import in_trials, narrowed, plan
 from dgfreq.tasks.config import convert, read_toml
 
-# Every target, and three seeds so that the table has intervals. The length suits two cores.
+# Every target, and three seeds so that the table has intervals.
 _DEMO = {
     "datasets": ["MiniDigits"],
     "single_test_envs": True,
@@ -27,6 +27,8 @@ _DEMO = {
     "n_trials": 3,
     "steps": 151,
 }
+# So that the demo and its report take under three minutes on two slow cores.
+_QUICK_STEPS, _QUICK_HPARAMS = 101, {"backbone": "convnet32", "batch_size": 12, "lr": 0.003}
 
 
 @dataclass
@@ -92,6 +94,10 @@ def requests_from(
     if not (latest and latest.sweep) or (latest.is_demo and "algorithms" in flags):
         only_demo = all(run.spec.dataset == "MiniDigits" for run in manifest.runs.values())
         request.is_demo = only_demo and not site.data_dir
+        # These settings suit no other protocol or search, and must not replace an older demo's.
+        is_older = any("lr" not in run.spec.hparams for run in manifest.runs.values())
+        if request.is_demo and not (is_older or flags.keys() & {"protocol", "n_hparams"}):
+            request.base = {"steps": _QUICK_STEPS, "hparams": _QUICK_HPARAMS}
         return [request]
     request.base, request.is_demo = latest.sweep, latest.is_demo
     if "algorithms" in flags:  # Each needs the plugins that it was last launched with.

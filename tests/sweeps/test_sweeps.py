@@ -100,9 +100,20 @@ def test_the_demo_ends_in_intervals_the_reliance_on_phase_and_a_next_command(tmp
     assert "Plan: 24 runs" in cli("sweep", "launch", "--dry_run", cwd=tmp_path).stdout
     text = cli("sweep", "launch", "--steps", 21, "--test_envs", 1, cwd=tmp_path).stdout
     assert re.search(r"^PhaMa .* 3 +1 +[+-]\d+\.\d \[", text, re.M)
-    for own in (text, cli("sweep", "launch", cwd=tmp_path).stdout):
-        assert "Phase reliance. " in own
-        assert "python -m dgfreq.analyze report --input_dir sweep_output" in own
+    assert "backbone=convnet32" in text
+    for output in (text, cli("sweep", "launch", cwd=tmp_path).stdout):
+        assert "Phase reliance. " in output
+        assert "python -m dgfreq.analyze report --input_dir sweep_output" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [(), ("--datasets", "MiniDigits", "--n_hparams", 1)])
+def test_a_demo_folder_keeps_the_settings_that_it_began_with(call, tmp_path, first):
+    """With a named dataset, the run is what the demo of earlier releases trained."""
+    flags = "sweep launch --algorithms ERM --steps 1 --n_trials 1 --test_envs 0".split()
+    flags += "--single_test_envs", "--skip_confirmation", "--output_dir", tmp_path
+    call(*flags, *first)
+    assert "1 done, 0 queued or running, 0 diverged, 0 to do" in call(*flags, "--dry_run")
 
 
 def test_launching_again_adds_only_what_is_missing(tmp_path, gate):
