@@ -70,9 +70,9 @@ def resumes(trial: Trial) -> str:
         raise Unsound(f"It cannot resume, since `build` makes other weights. {reason}") from None
     lost = _differing(at_the_save, _values(resumed.algorithm))
     try:
-        is_same = repr(take(resumed, after)) == repr(expected)
+        logs_the_same = repr(take(resumed, after)) == repr(expected)
         weights = (run.algorithm.state_dict().values() for run in (whole, resumed))
-        is_same = is_same and all(map(torch.equal, *weights))
+        is_same = (logs_the_same or trial.quick) and all(map(torch.equal, *weights))
     except (AttributeError, TypeError, LookupError):  # It needs what was lost.
         is_same = False
     # What each step overwrites is no loss. A counter is, even if it has no effect yet.

@@ -65,7 +65,7 @@ class Trial:
 
     Attributes:
         declared: the hyperparameters that the method adds to the common ones.
-        quick: look only for faults that have changed a result within three steps.
+        quick: look only for faults that have changed the model within three steps.
     """
 
     def __init__(self, name: str, hparams: Mapping[str, Any], quick: bool = False) -> None:

@@ -114,7 +114,9 @@ def test_a_run_that_waited_through_an_edit_does_not_train(launch, tmp_path):
             file.write("\\nprint(1)\\n")
     """
     flags = *TINY, *write_plugin(tmp_path / "restless.py", "Restless", body), "--n_trials", 2
-    errors = launch(*flags, "--algorithms", "Restless", "--max_parallel", 1, status=1)
+    errors = launch(
+        *flags, "--algorithms", "Restless", "--max_parallel", 1, "--skip_check", status=1
+    )
     assert "The code of Restless changed after this run was launched" in errors
     assert len(run_folders(tmp_path / "sweep")) == 1
 
@@ -355,7 +357,7 @@ def test_a_run_that_waited_while_the_data_was_edited_does_not_train(launch, imag
     flags = *write_plugin(tmp_path / "mover.py", "Mover", body, "import os"), *ONE, "--steps", 2
     flags += "--datasets", "Folder", "--data_dir", images, "--algorithms", "Mover", "--n_trials", 2
     flags += "--hparams", {"backbone": "convnet", "image_size": 16}, "--max_parallel", 1
-    assert "is not what the run" in launch(*flags, status=1)
+    assert "is not what the run" in launch(*flags, "--skip_check", status=1)
     shutil.copy(aside, image)
     launch(*flags)
     assert (
