@@ -2,6 +2,8 @@
 
 import base64
 import io
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -111,7 +113,8 @@ def lines_by_target(
 def log_frequencies(panel: Any, ticks: Sequence[float]) -> None:
     """Space the horizontal axis by octaves."""
     panel.set_xscale("symlog" if 0 in ticks else "log")
-    panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    has_room = [after >= 1.4 * tick for tick, after in itertools.pairwise([*ticks, math.inf])]
+    panel.set_xticks(ticks, [f"{t:g}" if ok else "" for t, ok in zip(ticks, has_room, strict=True)])
     panel.minorticks_off()
 
 

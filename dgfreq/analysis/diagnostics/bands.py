@@ -1,6 +1,5 @@
 """Accuracy on low-pass and high-pass images."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -86,18 +85,17 @@ class Bands(Diagnostic):
         )
 
     def summary(self, table: pd.DataFrame) -> Iterator[str]:
-        """The least radius at which the low-pass curve has made most of its climb."""
+        """The least radius at which every algorithm's low-pass curve has made most of its climb."""
         table, where = table[table["band"] == "low"], "these images"
         if (table["role"] == "source").any():
             table, where = table[table["role"] == "source"], "source validation images"
-        algorithms = defaultdict(list)
-        for label, rows in without_guessers(table).groupby("algorithm", sort=False):
-            curve = rows.groupby("radius")[["accuracy", "clean_accuracy", "chance"]].mean()
-            climbed = curve.query("accuracy - chance >= 0.8 * (clean_accuracy - chance)")
-            if len(climbed):
-                algorithms[climbed.index[0]].append(str(label))
-        for radius, labels in sorted(algorithms.items()):
+        columns = ["accuracy", "clean_accuracy", "chance"]
+        curves = without_guessers(table).groupby(["radius", "algorithm"])[columns].mean()
+        climbed = curves.eval("accuracy - chance >= 0.8 * (clean_accuracy - chance)")
+        by_all = climbed.groupby("radius").all()
+        if by_all.any():
+            names = listed(curves.index.unique("algorithm"), ", ")
             yield (
-                f"{listed(labels, ', ')}: the frequencies up to {radius:g} cycles per image give "
-                f"four fifths or more of the accuracy above chance, on {where}."
+                f"{names}: the frequencies up to {by_all.idxmax():g} cycles per image give four "
+                f"fifths or more of the accuracy above chance, on {where}."
             )
