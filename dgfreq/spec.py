@@ -21,7 +21,8 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         val_envs: the domains that select, and never train.
         row_name: what its sweep file calls its row. It is no part of the experiment.
         by_target: those of `hparams` for which each target has its own value.
-        choice: a digest of all targets' values. Runs share a row only if they share it.
+        searched: those of `hparams` that a `[search]` has given it. Nothing else is then drawn.
+        choice: a digest of all targets' values, or "search". Runs share a row only if they agree.
     """
 
     dataset: str
@@ -41,6 +42,7 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     gradient_probe: int = 0
     row_name: str = ""
     by_target: tuple[str, ...] = ()
+    searched: tuple[str, ...] = ()
     choice: str = ""
     val_envs: tuple[int, ...] = ()
 
@@ -51,8 +53,8 @@ class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         )
 
     def row_hparams(self) -> dict[str, Any]:
-        """The hyperparameters that it shares with the runs on other targets."""
-        return {name: value for name, value in self.hparams.items() if name not in self.by_target}
+        """The hyperparameters that it shares with the other runs of its row."""
+        return {k: v for k, v in self.hparams.items() if k not in self.by_target + self.searched}
 
     def check(self) -> None:
         """Refuse values that are wrong whatever the dataset and the algorithm."""

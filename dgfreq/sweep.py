@@ -40,7 +40,10 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--skip_confirmation", action="store_true", help="never ask")
     prune.add_argument("--dry_run", action="store_true", help="only list what would go")
     best = commands.add_parser("best", help="print the winning hyperparameters as a sweep file")
-    for command in (launch, status, cancel, delete, withdraw, prune, best):
+    bundle = commands.add_parser("bundle", help="write an anonymous folder that repeats the sweep")
+    bundle.add_argument("--to", required=True, metavar="FOLDER", help="a new or empty folder")
+    bundle.add_argument("--models", action="store_true", help="add the models that tables report")
+    for command in (launch, status, cancel, delete, withdraw, prune, best, bundle):
         command.add_argument("--output_dir", default="sweep_output", help="default: %(default)s")
     status.add_argument("--format", choices=("text", "json"), default="text")
     launch.add_argument("--skip_check", action="store_true", help="launch an unsound plugin too")
@@ -188,6 +191,11 @@ def main(argv: Sequence[str] | None) -> int:
         from dgfreq.sweeps.prune import prune
 
         print(prune(root, not args.skip_confirmation, args.dry_run))
+        return 0
+    if args.command == "bundle":
+        from dgfreq.sweeps.bundle import bundle
+
+        print(*bundle(root, Path(args.to).expanduser().resolve(), args.models), sep="\n")
         return 0
     if args.command == "best":
         from dgfreq.sweeps.best import best_as_sweep_file

@@ -50,6 +50,7 @@ COMMON: Space = {
     ),
     "head_prompt": Fixed(default="a photo of a {}.", doc="The text around each class's name."),
     "shared_start": Fixed(default=False, doc="All draws of a search start from the same weights."),
+    "probe_start": Fixed(default=True, doc="With `shared_start`, a random head is probed first."),
     "grad_clip": Fixed(default=0.0, doc="The largest norm of the gradient. 0 does not clip."),
     "accumulate": Fixed(
         default=1, limits=AT_LEAST_ONE, doc="The number of parts in which a batch is processed."

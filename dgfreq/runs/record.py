@@ -26,6 +26,7 @@ NEUTRAL: dict[str, Any] = {
     "head_init": "random",
     "head_prompt": "a photo of a {}.",
     "shared_start": False,
+    "probe_start": False,
     "sma": False,
     "sma_start": 100,
     "accumulate": 1,

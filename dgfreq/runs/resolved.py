@@ -11,6 +11,14 @@ from dgfreq.runs.record import FORMAT_VERSION, NEUTRAL
 from dgfreq.spec import RunSpec, canonical
 
 encode = msgspec.json.Encoder(order="sorted").encode
+# What follows from a hyperparameter unless it is set too, and so varies where that is searched.
+_FOLLOWING = {
+    "backbone": ("pretrained", "normalization", "freeze_bn", "resnet_dropout"),
+    "pretrained": ("weights", "normalization", "freeze_bn"),
+    "lr_schedule": ("lr_drops",),
+    "shared_start": ("probe_start",),
+    "swad": ("checkpoint_freq",),
+}
 
 
 @functools.lru_cache(4096)
@@ -74,7 +82,9 @@ class ResolvedRun(msgspec.Struct, frozen=True, dict=True, kw_only=True, omit_def
         )
         if self.spec.choice:
             settings["choice"] = self.spec.choice
-        for name in without:
+        asked = {*self.spec.hparams, "checkpoint_freq" if self.spec.checkpoint_freq else ""}
+        following = {other for name in without for other in _FOLLOWING.get(name, ())} - asked
+        for name in (*without, *following):
             settings.pop(name, None)
         return settings
 
@@ -114,7 +124,8 @@ class ResolvedRun(msgspec.Struct, frozen=True, dict=True, kw_only=True, omit_def
         spec = self.spec
         data = spec.dataset, spec.protocol, self.split, self.dataset_fingerprint
         fixed = self.settings(without=(*searched, *spec.by_target))
-        return _id_of(encode((data, spec.algorithm, self.code, searched, fixed)))
+        code = {piece: version for piece, version in self.code.items() if piece not in searched}
+        return _id_of(encode((data, spec.algorithm, code, searched, fixed)))
 
 
 class RunInfo(ResolvedRun, frozen=False, kw_only=True):  # type: ignore[misc]

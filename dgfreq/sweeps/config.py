@@ -4,7 +4,13 @@ from typing import Any
 
 import msgspec
 
+from dgfreq.sweeps.search import is_range
 from dgfreq.tasks.config import Count, Positive
+
+
+def is_subtable(value: Any) -> bool:
+    """Whether a table's entry holds the entries of an algorithm or a dataset."""
+    return isinstance(value, dict) and not is_range(value)
 
 
 class Sweep(msgspec.Struct, frozen=True):
@@ -22,6 +28,7 @@ class Sweep(msgspec.Struct, frozen=True):
     val_envs: list[int] = []
     hparams: dict[str, Any] = {}
     grid: dict[str, Any] = {}
+    search: dict[str, Any] = {}
     variants: dict[str, list[dict[str, Any]]] = {}
     steps: int | None = None
     checkpoint_freq: int | None = None
@@ -38,10 +45,10 @@ class Sweep(msgspec.Struct, frozen=True):
         def without(table: dict[str, Any], replaced: Any = ()) -> dict[str, Any]:
             return {
                 key: without(value, [*replaced, *flags.get(key, ())])
-                if isinstance(value, dict)
+                if is_subtable(value)
                 else value
                 for key, value in table.items()
-                if isinstance(value, dict) or (key not in flags and key not in replaced)
+                if is_subtable(value) or (key not in flags and key not in replaced)
             }
 
         hparams = without(stored)
@@ -51,6 +58,5 @@ class Sweep(msgspec.Struct, frozen=True):
             name: [without(variant, flags.get(name, ())) for variant in rows]
             for name, rows in self.variants.items()
         }
-        return msgspec.structs.replace(
-            self, hparams=hparams, grid=without(self.grid), variants=variants
-        )
+        tables = {"grid": without(self.grid), "search": without(self.search), "variants": variants}
+        return msgspec.structs.replace(self, hparams=hparams, **tables)

@@ -11,11 +11,12 @@ import msgspec
 from dgfreq.errors import UserError, counted, suggest
 from dgfreq.files import digest
 from dgfreq.hparams import seed_hash
-from dgfreq.protocols import Protocol, protocol_named
+from dgfreq.protocols import DOMAINBED, Protocol, protocol_named
 from dgfreq.registry import ALGORITHMS, DATASETS
 from dgfreq.reporting.selection import needs_pairs
 from dgfreq.spec import RunSpec, Site, canonical, target_name
-from dgfreq.sweeps.config import Sweep
+from dgfreq.sweeps.config import Sweep, is_subtable
+from dgfreq.sweeps.search import candidates, is_range
 
 MAX_RUNS = 1_000_000
 _SHARED = [name for name in Sweep.__struct_fields__ if name in RunSpec.__struct_fields__]
@@ -34,7 +35,7 @@ def _without_foreign(
 
 
 def _on_dataset(table: Mapping[str, Any], dataset: str) -> dict[str, Any]:
-    plain = {key: value for key, value in table.items() if not isinstance(value, dict)}
+    plain = {key: value for key, value in table.items() if not is_subtable(value)}
     return plain | table.get(dataset, {})
 
 
@@ -52,8 +53,13 @@ def _entries_for(
 def _check_subtables(table: Mapping[str, Any], sweep: Sweep, of_algorithm: bool = False) -> None:
     """Flags may leave out a file's algorithm or dataset, but the file may not misspell one."""
     for name, value in table.items():
-        if not isinstance(value, dict) or name in sweep.datasets:
+        if not is_subtable(value) or name in sweep.datasets:
             continue
+        if name.islower() and not (ALGORITHMS.has(name) or DATASETS.has(name)):
+            raise UserError(
+                f"{name} is no algorithm or dataset. If it is a hyperparameter, a range is written "
+                "{ uniform = [low, high] } or { log_uniform = [low, high] }, under [search]."
+            )
         if of_algorithm or (name not in sweep.algorithms and name in DATASETS.names()):
             DATASETS.get(name)
         else:
@@ -76,7 +82,7 @@ def narrowed(sweep: Sweep, algorithms: Sequence[str]) -> Sweep:
         known = {key for name in algorithms for key in ALGORITHMS.get(name).HPARAMS}
         known |= {key for name in sweep.datasets for key in DATASETS.get(name).space()}
         known |= {"recipe", "resnet18", "resnet50_augmix"}
-        if unknown := [k for k, v in kept.items() if k not in known and not isinstance(v, dict)]:
+        if unknown := [k for k, v in kept.items() if k not in known and not is_subtable(v)]:
             print(f"note: {', '.join(unknown)} left out, with {', '.join(absent)}.")
         return {key: value for key, value in kept.items() if key not in unknown}
 
@@ -85,20 +91,24 @@ def narrowed(sweep: Sweep, algorithms: Sequence[str]) -> Sweep:
         algorithms=list(algorithms),
         hparams=narrow(sweep.hparams),
         grid=narrow(sweep.grid),
+        search=narrow(sweep.search),
         variants={name: rows for name, rows in sweep.variants.items() if name not in removed},
     )
 
 
 class PlannedRow(NamedTuple):
-    """A row's name, its fixed hyperparameters, and by target's name those that differ."""
+    """A row's name, its fixed hyperparameters, those that differ by target, and its search."""
 
     name: str
     hparams: dict[str, Any]
     by_target: dict[str, dict[str, Any]]
+    search: dict[str, Any]
 
     def on_target(self, target: str) -> dict[str, Any]:
         """The fields of a `RunSpec` that it decides."""
         fields = {"row_name": self.name, "hparams": self.hparams}
+        if self.search:
+            fields |= {"searched": tuple(sorted(self.search)), "choice": "search"}
         if self.by_target:
             fields["hparams"] = canonical(self.hparams | self.by_target[target])
             fields["by_target"] = tuple(sorted(set().union(*self.by_target.values())))
@@ -131,19 +141,26 @@ def _check_row_names(sweep: Sweep) -> None:
 
 def rows_of(algorithm: str, dataset: str, sweep: Sweep) -> Iterator[PlannedRow]:
     """Every variant of the algorithm on every point of its grid."""
-    fixed, grid = (
-        _entries_for(table, algorithm, dataset, sweep) for table in (sweep.hparams, sweep.grid)
-    )
-    for name, values in grid.items():
-        if not isinstance(values, list) or not values:
-            raise UserError(f"The grid's {name} must be a list of values, not {values!r}.")
-    _limit(math.prod(map(len, grid.values())))
+    tables = sweep.hparams, sweep.grid, sweep.search
+    fixed, grid, search = (_entries_for(table, algorithm, dataset, sweep) for table in tables)
+    if misplaced := [name for name, value in (fixed | grid).items() if is_range(value)]:
+        raise UserError(f"The range of {misplaced[0]} belongs under [search].")
+    if both := sorted(grid.keys() & search.keys()):
+        raise UserError(f"{algorithm} has {both[0]} under [grid] and under [search]. Keep one.")
+    for name, values in (grid | search).items():
+        if not (is_range(values) or (isinstance(values, list) and values)):
+            what = "grid" if name in grid else "search"
+            raise UserError(f"The {what}'s {name} must be a list of values, not {values!r}.")
+    _limit(math.prod(map(len, (grid | search).values())))
     for name, variant in _variants_on(dataset, algorithm, sweep):
         for point in itertools.product(*grid.values()):
             settings = canonical(fixed | dict(zip(grid, point, strict=True)) | variant)
             by_target = {key: value for key, value in settings.items() if isinstance(value, dict)}
             shared = {key: value for key, value in settings.items() if key not in by_target}
-            yield PlannedRow(name, shared, by_target)
+            # What a variant sets is no longer searched.
+            chosen = set(variant).union(*by_target.values())
+            left = {key: values for key, values in search.items() if key not in chosen}
+            yield PlannedRow(name, shared, by_target, left)
 
 
 def _limit(count: int) -> None:
@@ -185,24 +202,36 @@ def _targets(
     return {envs: name for envs, name in held.items() if name in row.by_target}
 
 
+def _draws(
+    row: PlannedRow, algorithm: str, dataset: Any, sweep: Sweep, protocol: Protocol
+) -> dict[int, dict[str, Any]]:
+    """By `hparams_seed`, the values from the row's search. Without one, each run draws its own."""
+    count = sweep.n_hparams or (DOMAINBED if row.search else protocol).n_hparams
+    if sweep.n_hparams_from >= count:
+        raise UserError(f"--n_hparams_from must be below --n_hparams, which is {count}.")
+    numbers = range(sweep.n_hparams_from, count)
+    _limit(len(numbers))
+    if not row.search:
+        return {number: {} for number in numbers}
+    return candidates(
+        row.search, protocol.space(dataset) | ALGORITHMS.get(algorithm).HPARAMS, numbers
+    )
+
+
 def plan(sweep: Sweep, site: Site) -> list[RunSpec]:
     """The runs that a sweep asks for."""
     varied: dict[str, Any] = {name: {} for name in sweep.variants}
-    for table in (sweep.hparams, sweep.grid, varied):
+    for table in (sweep.hparams, sweep.grid, sweep.search, varied):
         _check_subtables(table, sweep)
     _check_row_names(sweep)
     shared = {name: getattr(sweep, name) for name in _SHARED}
     shared["val_envs"] = tuple(sorted(set(sweep.val_envs)))
-    cells: list[tuple[dict[str, Any], range]] = []
+    cells: list[tuple[dict[str, Any], Mapping[int, Any]]] = []
     for name, algorithm in itertools.product(sweep.datasets, sweep.algorithms):
         for row in rows_of(algorithm, name, sweep):
             dataset = DATASETS.get(name)(site.data_dir, row.hparams)
             protocol = protocol_named(sweep.protocol or dataset.PROTOCOL)
-            draws = range(sweep.n_hparams_from, sweep.n_hparams or protocol.n_hparams)
-            if not draws:
-                raise UserError(
-                    f"--n_hparams_from must be below --n_hparams, which is {draws.stop}."
-                )
+            draws = _draws(row, algorithm, dataset, sweep, protocol)
             validates = protocol.validates_single_source or sweep.holdout_fraction
             if len(draws) > 1 and dataset.SINGLE_SOURCE and not validates:
                 raise UserError(
@@ -217,7 +246,11 @@ def plan(sweep: Sweep, site: Site) -> list[RunSpec]:
     _limit(sweep.n_trials * sum(len(draws) for _, draws in cells))
     RunSpec(**cells[0][0]).check()
 
-    specs = [RunSpec(**cell, hparams_seed=draw) for cell, draws in cells for draw in draws]
+    specs = [
+        RunSpec(**cell | {"hparams": cell["hparams"] | values}, hparams_seed=draw)
+        for cell, draws in cells
+        for draw, values in draws.items()
+    ]
     return in_trials(specs, sweep.n_trials)
 
 

@@ -52,6 +52,12 @@ class Preflight:
     def __init__(self, root: Path, manifest: Manifest, site: Site, same_code: bool) -> None:
         self.root, self.manifest, self.site, self.same_code = root, manifest, site, same_code
         self.checked = Checked()
+        # Before format version 3 a shared start was not probed. Such a sweep goes on as it began.
+        self.keeps_random_head = any(
+            run.spec.hparams.get("shared_start")
+            and not ("probe_start" in run.spec.hparams or run.hparams.get("probe_start"))
+            for run in manifest.runs.values()
+        )
         self.shared: dict[bytes, tuple[Settings, str]] = {}
         self.loaded: dict[str, tuple[Dataset, Data, dict[Any, Splits]]] = {}
 
@@ -63,7 +69,10 @@ class Preflight:
             code = dict(settings.run.code)
             for piece, source in settings.user_code.items():
                 code[piece] = self._version(piece, code[piece], source)
-            settings = settings.with_run(settings.run.replace(code=code))
+            hparams = settings.hparams
+            if self.keeps_random_head and "probe_start" not in spec.hparams:
+                hparams = hparams | {"probe_start": False}
+            settings = settings.with_run(settings.run.replace(code=code, hparams=hparams))
             self.shared[key] = settings, digest(spec.dataset, settings.dataset.hparams)
         return self.shared[key]
 
@@ -92,10 +101,12 @@ class Preflight:
     def resolve(self, asked: Sequence[RunSpec]) -> list[_Run]:
         """Resolve these runs, and the sweep's provisional ones that may be among them."""
         # Names and hyperparameters first: they take no time, and decoding may. A method that does
-        # not train has nothing to search.
-        asked = [s for s in asked if self._shared(s)[0].algorithm.TRAINS or not s.hparams_seed]
+        # not train has nothing to draw.
+        trains = {spec.algorithm: self._shared(spec)[0].algorithm.TRAINS for spec in asked}
+        asked = [s for s in asked if trains[s.algorithm] or s.searched or not s.hparams_seed]
         runs = list(map(self._resolve, asked))
         self.checked.runs = [run.settings.run for run in runs]
+        _require_one_row_per_search(self.checked.runs)
         kinds = {(spec.dataset, spec.algorithm, spec.protocol) for spec in asked}
         for name, old in self.manifest.runs.items():
             kind = old.spec.dataset, old.spec.algorithm, old.spec.protocol
@@ -167,6 +178,20 @@ class Preflight:
                 added = settings.algorithm.HPARAMS.keys() - COMMON.keys()
                 methods[name] = {key: settings.hparams[key] for key in added}
         return methods
+
+
+def _require_one_row_per_search(runs: Sequence[ResolvedRun]) -> None:
+    rows: dict[str, str] = {}
+    for run in (run for run in runs if run.spec.searched):
+        spec = run.spec
+        search = digest(
+            spec.dataset, spec.algorithm, spec.row_hparams(), spec.searched, spec.choice
+        )
+        if rows.setdefault(search, run.row_id) != run.row_id:
+            raise UserError(
+                f"The search of {', '.join(spec.searched)} changes the data, the code or a whole "
+                "recipe, so its runs cannot share a row. Put that hyperparameter under [grid]."
+            )
 
 
 def _rehearse(runs: Sequence[_Run]) -> int:

@@ -54,7 +54,8 @@ class LaunchRequest:
         if "algorithms" in self.flags:
             base = narrowed(base, self.flags["algorithms"])
         values = {"algorithms": ["ERM", "PhaMa"]} | self.base | self.flags
-        values |= {"grid": base.grid, "variants": base.variants, "plugins": []}
+        values |= {name: getattr(base, name) for name in ("grid", "search", "variants")}
+        values["plugins"] = []
         if self.site.data_dir and not (self.is_demo or self.file or values.get("datasets")):
             values["datasets"] = _benchmarks_in(Path(self.site.data_dir))
             values["datasets"] += ["Folder"] if self.site.has_table else []

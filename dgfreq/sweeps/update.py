@@ -184,6 +184,10 @@ class ManifestUpdate:
                     spec=msgspec.structs.replace(old.spec, row_name=run.spec.row_name)
                 )
             manifest.runs[name], names[name] = run, shape
+        # Tables follow this order. The launch's runs share out the places that they have.
+        in_launch = iter(names)
+        order = [next(in_launch) if name in names else name for name in manifest.runs]
+        manifest.runs = {name: manifest.runs[name] for name in order}
         self.shapes |= names
         manifest.withdrawn -= names.keys()
         if checked.sweep and checked.sweep["single_source"]:

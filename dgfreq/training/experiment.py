@@ -73,7 +73,7 @@ class Experiment:
             hparams = hparams | {"class_names": [str(name) for name in data.classes]}
         self.algorithm = settings.algorithm(shape, len(data.classes), sources, hparams)
         self.start = _checksum(self.algorithm.predictor())
-        self._start_sums = _weight_sums(self.algorithm.predictor())
+        self.note_start()
         self._has_met_empty_domain = False
         self.algorithm.steps_per_epoch = self.schedule.steps_per_epoch
         self.algorithm.steps_per_run = self.schedule.steps
@@ -160,6 +160,10 @@ class Experiment:
                     weight.add_(shift)
                 outputs.append(self.algorithm.predict(images))
         return not torch.equal(*outputs)
+
+    def note_start(self) -> None:
+        """Remember the present weights, from which training must move."""
+        self._start_sums = _weight_sums(self.algorithm.predictor())
 
     def has_moved(self) -> bool:
         """Whether the model differs from the one that was built, batch-norm statistics aside."""

@@ -25,6 +25,7 @@ from dgfreq.training.callbacks import Callbacks
 from dgfreq.training.experiment import Experiment
 from dgfreq.training.identity import description
 from dgfreq.training.scores import evaluate, probe_gradients, selection_score, to_store
+from dgfreq.training.shared_head import probe_head
 from dgfreq.training.weight_averaging import averaging_for
 
 # Reading the logged values makes the host wait for the device, so it is done this rarely.
@@ -85,6 +86,8 @@ class Trainer:
         """Train to the end."""
         if self.folder.checkpoint("resume").exists():
             self._restore()
+        elif self.experiment.hparams["probe_start"] and self.algorithm.TRAINS:
+            probe_head(self.experiment, self.stop)
         self.callbacks.start(self.state.step)
         try:
             self._remaining_steps()

@@ -78,12 +78,15 @@ def _resolve_hparams(
     protocol, overrides = protocol_named(spec.protocol), _without_switches(spec.hparams)
     shared, of_method = protocol.space(dataset, overrides.get("recipe")), _declared_by(algorithm)
     space = shared | of_method
+    if spec.searched:  # Its values are among the overrides, and all others keep their defaults.
+        spec = msgspec.structs.replace(spec, hparams_seed=0)
     if hasattr(algorithm, "upstream_space"):
         space |= algorithm.upstream_space(spec, dataset)
     tags = (dataset.name, dataset.family)
     hparams = resolve(space, overrides, tags, spec.hparams_seed, spec.trial_seed)
     searched = left_to_search(space, overrides, hparams, tags, spec.hparams_seed)
 
+    hparams["probe_start"] &= hparams["shared_start"]
     METRICS.get(hparams["select_by"])  # Refuses an unknown name.
     if "pretrained" not in overrides and hparams["backbone"] in OWN_BACKBONES:
         hparams["pretrained"] = False
@@ -111,7 +114,7 @@ def _resolve_hparams(
         if overrides.get("lr_drops"):
             raise UserError('lr_drops needs "lr_schedule": "steps". Give one of the two.')
         hparams["lr_drops"] = []
-    return hparams, tuple(sorted(searched))
+    return hparams, spec.searched or tuple(sorted(searched))
 
 
 def _steps(spec: RunSpec, algorithm: Any, dataset: Dataset, epochs: int) -> int | None:
