@@ -53,10 +53,11 @@ class AFA(ERM):
         """The network is called with other tensors, so none of its modules is replaced."""
         tensors = {}
         for (name, norm), other in zip(self._norms.items(), self.auxiliary, strict=True):
-            for key, own in norm.state_dict(keep_vars=True).items():
+            for key, original in norm.state_dict(keep_vars=True).items():
                 if "." not in key:
                     tensor = getattr(other, key)
-                    tensors[f"{name}.{key}"] = tensor if own.requires_grad else tensor.detach()
+                    trains = original.requires_grad
+                    tensors[f"{name}.{key}"] = tensor if trains else tensor.detach()
         return torch.func.functional_call(self.network, tensors, (images,))
 
     def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:

@@ -58,7 +58,7 @@ def test_their_algorithms_get_their_draws(domainbed):
     theirs = checkout.module("scripts.sweep").make_args_list(
         2, datasets, names, 0, 3, None, "", "", 0.2, False, None
     )
-    ours = plan(Sweep(datasets, names, n_hparams=3, n_trials=2), lambda _: Site())
+    ours = plan(Sweep(datasets, names, n_hparams=3, n_trials=2), Site())
     assert sorted(spec.seed for spec in ours) == sorted(args["seed"] for args in theirs)
     for spec in (spec for spec in ours if spec.test_envs == (0,)):
         drawn = registry.random_hparams(

@@ -62,7 +62,7 @@ def test_seeds(assert_theirs):
         runs = make(2, ["PACS"], ["ERM", "CORAL"], 0, 2, None, "", "", 0.2, False, None)
         return sorted(run["seed"] for run in runs)
 
-    ours = plan(Sweep(["PACS"], ["ERM", "CORAL"], n_hparams=2, n_trials=2), lambda _: Site())
+    ours = plan(Sweep(["PACS"], ["ERM", "CORAL"], n_hparams=2, n_trials=2), Site())
     assert_theirs(sorted(spec.seed for spec in ours), theirs, rtol=0)
 
 

@@ -65,6 +65,7 @@ def test_sound_plugins_pass(call, plugin, name):
 @pytest.mark.slow
 def test_it_leaves_no_files(tmp_path):
     (plugin := tmp_path / "mine.py").write_text((ROOT / "algorithms/adversarial.py").read_text())
+    assert plugin.read_text().partition("\n\n")[2] in (ROOT / "docs/adding-a-method.md").read_text()
     env = os.environ | dict.fromkeys(("HOME", "TMPDIR", "DGFREQ_CACHE"), str(tmp_path))
     cli("check", "--plugin", plugin, "--algorithm", "Adversarial", env=env, cwd=tmp_path)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [plugin]
