@@ -115,9 +115,10 @@ def versions_of(
         )
     elif raised:
         code[name] += f".{raised}"
-    augmentation = hparams["augmentation"]
-    if augmentation not in (*AUGMENTATIONS, *code) and not _is_ours(transform_named(augmentation)):
-        code[augmentation] = _version_of_cell(transform_named(augmentation))
+    if (augmentation := hparams["augmentation"]) not in (*AUGMENTATIONS, *code):
+        transform: Any = transform_named(augmentation)
+        if not _is_ours(transform):
+            code[augmentation] = _version_of_cell(transform)
     if hparams["swad"]:
         code["swad"] = f"revision {_SWAD_REVISION}"
     if hparams["freeze_bn"] and hparams["backbone"].startswith(HALF_FROZEN):
