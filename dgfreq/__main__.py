@@ -12,6 +12,7 @@ COMMANDS = {
     "sweep": "launch, watch or cancel many runs",
     "leaderboard": "tabulate sweeps",
     "average": "average or ensemble the runs of a sweep",
+    "adapt": "adapt the runs of a sweep to their targets at test time",
     "analyze": "draw curves, and diagnose the frequency bias of models",
     "evaluate": "score a model on a folder of images",
     "export": "write a model as a folder that timm loads",

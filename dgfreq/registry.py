@@ -38,7 +38,7 @@ def _home(cls: type) -> str:
 
 
 class Registry:
-    """Classes by name: ALGORITHMS, DATASETS, TRANSFORMS, METRICS, CALLBACKS and DIAGNOSTICS.
+    """Classes by name: ALGORITHMS, ADAPTERS, DATASETS, TRANSFORMS, METRICS, CALLBACKS, DIAGNOSTICS.
 
     The built-in classes are imported from the module `home` on first use.
     """
@@ -97,10 +97,11 @@ class Registry:
 ALGORITHMS = Registry("algorithm", "dgfreq.algorithms", in_domainbed=True)
 DATASETS = Registry("dataset", "dgfreq.datasets", in_domainbed=True)
 CALLBACKS = Registry("callback", "dgfreq.training.callbacks")
+ADAPTERS = Registry("adapter", "dgfreq.adaptation")
 DIAGNOSTICS = Registry("diagnostic", "dgfreq.analysis.diagnostics")
 METRICS = Registry("metric", "dgfreq.metrics")
 TRANSFORMS = Registry("augmentation", "dgfreq.augment.policies")
-REGISTRIES = (ALGORITHMS, DATASETS, TRANSFORMS, CALLBACKS, DIAGNOSTICS, METRICS)
+REGISTRIES = (ALGORITHMS, ADAPTERS, DATASETS, TRANSFORMS, CALLBACKS, DIAGNOSTICS, METRICS)
 
 
 def bridge(module: str) -> Any:

@@ -16,6 +16,7 @@ PUBLIC = {
     "dgfreq.registry": ["Registry"],
     "dgfreq.algorithms": ["Algorithm"],
     "dgfreq.augment.policies": ["Transform"],
+    "dgfreq.adaptation": ["Adapter"],
     "dgfreq.hparams": ["HParam", "Fixed", "Uniform", "LogUniform", "Choice"],
     "dgfreq.datasets": ["Dataset", "ImageFolderDomains", "Data", "Domain", "Source"],
     "dgfreq.training.callbacks": ["Callback"],

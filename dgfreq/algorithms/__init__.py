@@ -16,6 +16,7 @@ from dgfreq.algorithms.fda import FDA
 from dgfreq.algorithms.hars import HARS
 from dgfreq.algorithms.hybrid_augment import HybridAugment
 from dgfreq.algorithms.input_mixup import InputMixup
+from dgfreq.algorithms.linear_probe import LinearProbe, ZeroShot
 from dgfreq.algorithms.miro import MIRO
 from dgfreq.algorithms.mixstyle import MixStyle
 from dgfreq.algorithms.padain import PAdaIN
@@ -23,7 +24,6 @@ from dgfreq.algorithms.pasta import PASTA
 from dgfreq.algorithms.phama import PhaMa
 from dgfreq.algorithms.sagm import SAGM
 from dgfreq.algorithms.sam import SAM
-from dgfreq.algorithms.zero_shot import ZeroShot
 
 __all__ = [
     "AFA",
@@ -46,6 +46,7 @@ __all__ = [
     "Cutout",
     "HybridAugment",
     "InputMixup",
+    "LinearProbe",
     "MixStyle",
     "PAdaIN",
     "PhaMa",

@@ -29,7 +29,7 @@ _MOST_TRUNCATED = 0.01
 Index = dict[str, Any]
 
 
-def _entry(
+def cache_entry(
     title: str, key: Sequence[Any], write: Callable[[BinaryIO], Index]
 ) -> tuple[Index, np.ndarray]:
     """An entry's index and flat pixels. Of the jobs that miss it together, one calls `write`.
@@ -75,7 +75,7 @@ def cached(key: Sequence[Any], build: Callable[[], Data]) -> Data:
         index = {"shape": data.images.array.shape, "checksums": data.images.checksums}
         return index | {name: getattr(data, name) for name in fields}
 
-    index, flat = _entry(str(key[0]), key, write)
+    index, flat = cache_entry(str(key[0]), key, write)
     sizes, classes = (np.asarray(index[name]).tolist() for name in ("domain_sizes", "classes"))
     images = ArrayImages(flat.reshape(index["shape"]))
     images.checksums = index["checksums"]
@@ -203,7 +203,7 @@ def load_files(
     """Load the images of domains of these `sizes`. Every file is decoded, and so checked, once."""
     side = stored_side(dataset.hparams["image_size"])
     key = ("files", side, str(size_limit()), file_stamps(paths))
-    index, flat = _entry(
+    index, flat = cache_entry(
         dataset.title, key, lambda file: _decode_all(dataset.title, paths, side, file)
     )
     shapes = index["shapes"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from dgfreq.reporting.entries import ALWAYS_NAMED, Entry
-from dgfreq.reporting.labels import code_settings
+from dgfreq.reporting.labels import additions, code_settings
 from dgfreq.reporting.layouts import DRAWS, SEEDS
 from dgfreq.reporting.marks import UNEQUAL, listed
 from dgfreq.reporting.selected import SelectedRuns
@@ -28,19 +28,15 @@ def _is_comparable(entry: Entry, baseline: Entry) -> bool:
     return all(ours[name] == theirs[name] for name in shared)
 
 
-def _is_averaged(entry: Entry) -> bool:
-    return any(entry.settings.get(name) for name in ("swad", "sma", "average"))
-
-
 def baseline_of(entry: Entry, entries: Sequence[Entry], baseline: str) -> Entry | None:
     """The row with that label, or that algorithm's row that has the entry's own settings."""
     labelled = next((other for other in entries if other.label == baseline), None)
     if labelled and (labelled.name or labelled.label != labelled.algorithm):
         return labelled
     if entry.algorithm == baseline:
-        if not _is_averaged(entry):  # A variant is compared with the plain method.
+        if not additions(entry):  # A variant is compared with the plain method.
             return labelled if labelled and _is_comparable(entry, labelled) else entry
-        entries = [other for other in entries if not _is_averaged(other)]
+        entries = [other for other in entries if not additions(other)]
 
     def distance(other: Entry) -> tuple[bool, int, int]:
         unlike = len(_disagreements(entry, other)), len(entry.overrides ^ other.overrides)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dgfreq.reporting.domainbed_rows import domainbed_entries
 from dgfreq.reporting.entries import Entry, dgfreq_entries, place_of
-from dgfreq.reporting.labels import label_rows
+from dgfreq.reporting.labels import DERIVING, label_rows
 from dgfreq.reporting.repeats import indexed
 from dgfreq.runs.collect import Run
 from dgfreq.runs.folder import State
@@ -77,7 +77,7 @@ def _usual_order(entry: Entry) -> tuple[Any, ...]:
     )
     return (
         *(entry.algorithm != "ERM", entry.algorithm, entry.by_domainbed, entry.superseded),
-        *(entry.is_provisional, entry.settings.get("average") or "", named),
+        *(entry.is_provisional, [entry.settings.get(name) or "" for name in DERIVING], named),
         *(encode(entry.settings), encode(entry.code), entry.repeat),
     )
 

@@ -11,6 +11,8 @@ from dgfreq.reporting.entries import ALWAYS_NAMED, Entry
 from dgfreq.runs.resolved import encode
 
 SEARCHED = "searched"
+# The commands that make a row from another, and leave a setting of their name.
+DERIVING = ("average", "adapt")
 # The settings that papers write after a method's name.
 _ADDITIONS = {
     ("swad", True): "SWAD",
@@ -18,6 +20,9 @@ _ADDITIONS = {
     ("average", "weights"): "weight average",
     ("average", "greedy"): "greedy average",
     ("average", "ensemble"): "ensemble",
+    ("adapt", "adabn"): "AdaBN",
+    ("adapt", "tent"): "Tent",
+    ("adapt", "t3a"): "T3A",
 }
 
 
@@ -50,14 +55,16 @@ def value_of(entry: Entry, name: str) -> Any:
 
 
 def additions(entry: Entry) -> dict[str, str]:
-    return {k: word for (k, value), word in _ADDITIONS.items() if entry.settings.get(k) == value}
+    settings = entry.settings
+    names = (name for name in ("swad", "sma", *DERIVING) if settings.get(name))
+    return {name: _ADDITIONS.get((name, settings[name]), show(settings[name])) for name in names}
 
 
 def title_of(entry: Entry, by_name: bool = True) -> str:
-    """A row's title, such as "ERM + SWAD". A sweep file's name replaces all but an average."""
+    """A row's title, such as "ERM + SWAD". A sweep file's name replaces all but a derived part."""
     words = additions(entry)
     if entry.name and by_name:
-        return " + ".join([entry.name, *(v for k, v in words.items() if k == "average")])
+        return " + ".join([entry.name, *(v for k, v in words.items() if k in DERIVING)])
     return " + ".join([entry.algorithm, *words.values()])
 
 

@@ -119,7 +119,7 @@ def marks_of_runs(group: BenchmarkRuns) -> dict[Entry, dict[Held, set[Mark]]]:
 
 
 def _pass_on_to_derived(marks: dict[Entry, dict[Held, set[Mark]]]) -> None:
-    """An average carries the marks of the row that it was made from."""
+    """A derived run carries the marks of the row that it was made from."""
     folders = {entry: {os.path.basename(run.path) for run in entry.runs} for entry in marks}
     for entry in marks:
         for run in (run for run in entry.runs if run.resolved.derived_from):

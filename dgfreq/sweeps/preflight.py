@@ -101,9 +101,10 @@ class Preflight:
     def resolve(self, asked: Sequence[RunSpec]) -> list[_Run]:
         """Resolve these runs, and the sweep's provisional ones that may be among them."""
         # Names and hyperparameters first: they take no time, and decoding may. A method that does
-        # not train has nothing to draw.
-        trains = {spec.algorithm: self._shared(spec)[0].algorithm.TRAINS for spec in asked}
-        asked = [s for s in asked if trains[s.algorithm] or s.searched or not s.hparams_seed]
+        # not train may have nothing to draw.
+        settings = [self._shared(spec)[0] for spec in asked]
+        drawing = (its.algorithm.TRAINS or its.run.searched for its in settings)
+        asked = [s for s, draws in zip(asked, drawing, strict=True) if draws or not s.hparams_seed]
         runs = list(map(self._resolve, asked))
         self.checked.runs = [run.settings.run for run in runs]
         _require_one_row_per_search(self.checked.runs)
@@ -157,6 +158,8 @@ class Preflight:
             checked.notes += dataset.notes
         if any(run.hparams["backbone"] not in OWN_BACKBONES for run in checked.runs):
             checked.imports.append("timm")
+        if any("probe_c" in run.hparams for run in checked.runs):
+            checked.imports += ["timm", "sklearn.linear_model"]
         for plugin in self.site.plugins:
             if file := PLUGINS[plugin].file:
                 files = UserCode((file,)).files()

@@ -16,7 +16,7 @@ from dgfreq.files import write_bytes
 from dgfreq.networks import Network
 from dgfreq.networks.network import normalization_of
 from dgfreq.networks.weights import without_weights
-from dgfreq.registry import ALGORITHMS, bridge
+from dgfreq.registry import ADAPTERS, ALGORITHMS, bridge
 from dgfreq.runs.folder import RunFolder
 from dgfreq.runs.record import FORMAT_VERSION, check_version
 from dgfreq.training import reference
@@ -116,6 +116,8 @@ def load(run: str | Path, checkpoint: str = "selected") -> nn.Module:
 def _rebuild(contents: dict[str, Any], path: Path) -> nn.Module:
     if members := contents.get("members"):
         return Ensemble([_rebuild(member, path) for member in members], members[0]["num_classes"])
+    if "adapter" in contents:
+        return _adapted(contents, path)
     # Format version 1 has no reference output. Later ones have None if the model draws at random.
     unchecked = "reference_output" not in contents
     expected: Any = contents.get("reference_output")
@@ -149,11 +151,22 @@ def _rebuild(contents: dict[str, Any], path: Path) -> nn.Module:
     return algorithm
 
 
+def _adapted(contents: dict[str, Any], path: Path) -> nn.Module:
+    name, expected = contents["adapter"], contents["reference_output"]
+    model = ADAPTERS.get(name)(_rebuild(contents["model"], path), **contents["arguments"])
+    if expected is not None and not reference.reproduces(model, model.input_shape, expected):
+        raise UserError(f"{path} needs the code of the adapter {name} as it was when it ran.")
+    return model
+
+
 def _plain_network(contents: dict[str, Any]) -> nn.Module:
-    network = Network(contents["input_shape"], contents["num_classes"], without_weights(contents))
-    stored, names = contents["weights"], network.state_dict()
+    stored = contents["weights"]
+    is_whole = any(name.startswith("network.featurizer.") for name in stored)  # A probe's is not.
+    hparams = without_weights(contents) if is_whole else contents["hparams"]
+    network = Network(contents["input_shape"], contents["num_classes"], hparams)
     # What a plugin adds for training is left out. The reference output shows if it mattered.
-    network.load_state_dict({k: stored[f"network.{k}"] for k in names if f"network.{k}" in stored})
+    found = {k: stored[f"network.{k}"] for k in network.state_dict() if f"network.{k}" in stored}
+    network.load_state_dict(found, strict=is_whole)
     return network
 
 

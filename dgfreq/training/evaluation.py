@@ -34,7 +34,8 @@ def batch_indices(model: Any, count: int, batch_size: int) -> list[np.ndarray]:
     """
     order = np.arange(count)
     if fixed_size := getattr(model, "EVAL_BATCH", None):
-        order, batch_size = np.random.default_rng(0).permutation(count), fixed_size
+        shuffler = np.random.default_rng(getattr(model, "EVAL_SEED", 0))
+        order, batch_size = shuffler.permutation(count), fixed_size
     return np.split(order, range(batch_size, count, batch_size))
 
 
@@ -82,9 +83,17 @@ def logits_on(
 ) -> Tensor:
     """(len(rows), classes), on the model's device. Each call starts from the same model.
 
+    So does each domain, if the model's predictions depend on the batch.
+
     Args:
         view: changes each batch of images before the model sees it.
     """
+    domains = data.domain_numbers[rows]
+    if getattr(model, "EVAL_BATCH", None) and len(present := np.unique(domains)) > 1:
+        logits = torch.cat(
+            [logits_on(model, data, rows[domains == d], stop, view) for d in present]
+        )
+        return logits[to_device(domains.argsort(kind="stable").argsort(), logits.device)]
     return run_model(model, ((i, view(images)) for i, images in batches(model, data, rows, stop)))
 
 
@@ -117,9 +126,19 @@ def groups_of(data: Data, labels: np.ndarray) -> np.ndarray:
     return pd.factorize(data.groups)[0]
 
 
-def predict(model: Any, data: Data, rows: np.ndarray, stop: Any = False) -> Predictions:
-    """The model's predictions on some rows of the data that it has the classes of."""
-    logits = logits_on(model, data, rows, stop)
+def predict(
+    model: Any, data: Data, rows: np.ndarray, stop: Any = False, features: Tensor | None = None
+) -> Predictions:
+    """The model's predictions on some rows of the data that it has the classes of.
+
+    Args:
+        features: what its `network.featurizer` gives for all of the data, if that is known.
+    """
+    if features is None:
+        logits = logits_on(model, data, rows, stop)
+    else:
+        head = model.network.classifier
+        logits = head(features[rows].to(next(head.parameters()).device)).detach()
     predictions = predictions_from(logits, data.labels[rows], groups_of(data, data.labels)[rows])
     if not np.isfinite(predictions.loss).all():
         raise Diverged("The model's outputs are no longer finite. Lower the learning rate.")

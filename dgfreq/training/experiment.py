@@ -1,6 +1,7 @@
 """A run's data, model and schedule, checked and ready to train."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dgfreq.algorithms.base import Minibatches
+from dgfreq.algorithms.linear_probe import FrozenBackbone
 from dgfreq.algorithms.optimization import Optimization
 from dgfreq.augment.policies import augmentations_of, transformed
 from dgfreq.datasets import Data
@@ -89,6 +91,14 @@ class Experiment:
         self.batches = Batches(self.data, device, self.hparams["image_size"], augmentation)
         self.fast: Any = None  # A `FastUpdate`, if the run has one.
         self.step_mode = "plain"  # How the latest step was taken.
+        self.stop: Any = False  # Once it is set, computing `features` is given up.
+
+    @functools.cached_property
+    def features(self) -> Tensor:
+        """For a `FrozenBackbone`, those of all images."""
+        from dgfreq.training.features import cached_features  # It builds on this module.
+
+        return cached_features(self, self.stop)
 
     def _seeds(self, step: int) -> list[int]:
         entropy = [self.schedule.seed, step, 2]
@@ -120,6 +130,9 @@ class Experiment:
         return list(zip(images.split(counts), labels.split(counts), strict=True))
 
     def step(self, step: int) -> dict[str, Any]:
+        if isinstance(self.algorithm, FrozenBackbone):
+            rows = np.concatenate(self.splits.training)
+            return self.algorithm.fit(self.features[rows], self.data.labels[rows])
         # The probe's steps compute other gradients than those that a fast step is made for.
         fast = None if self.optimization.probes(step) else self.fast
         with self.optimization.at(step):

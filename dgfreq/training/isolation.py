@@ -52,7 +52,7 @@ def isolated(model: Any, seed: int = 0) -> Iterator[None]:
     device = next(model.parameters(), torch.empty(0)).device
     with evaluating(model), seeded(seed, device):
         undo: list[Undo] = []
-        if not _is_stateless(model):
+        if not is_stateless(model):
             # With the class's attributes, since `self.bank.append` may reach a list there.
             _remember([model, *vars(type(model)).values()], undo, {})
         try:
@@ -64,7 +64,7 @@ def isolated(model: Any, seed: int = 0) -> Iterator[None]:
                 step()
 
 
-def _is_stateless(model: Any) -> bool:
+def is_stateless(model: Any) -> bool:
     """Whether only plain layers run, which spares the time and memory of a copy."""
     is_method = hasattr(model, "predictor") and "predict" not in vars(model)
     predictor = model.predictor() if is_method else model

@@ -72,7 +72,7 @@ class Trainer:
         log: logging.Logger,
     ) -> None:
         self.experiment, self.folder, self.site, self.stop = experiment, folder, site, stop
-        self.log = log
+        self.log, experiment.stop = log, stop
         self.algorithm, self.schedule = experiment.algorithm, experiment.schedule
         self.description = description(experiment, info, site.data_dir, str(folder.path))
         self.averaging = averaging_for(experiment)

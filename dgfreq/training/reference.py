@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgfreq.networks.modes import in_float32
-from dgfreq.training.isolation import isolated
+from dgfreq.networks.modes import evaluating, in_float32
+from dgfreq.training.isolation import is_stateless, isolated
 
 # Relative to the logits' size. Devices and library versions differ by far less in float32.
 _TOLERANCE = 2e-3
@@ -43,8 +43,10 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 def output_of(model: nn.Module, shape: Sequence[int]) -> Tensor | None:
     """(4, classes) logits, or None if the model's predictions are random."""
-    first, second = (_logits(model, shape, seed) for seed in (0, 1))
-    return first if _agree(first, second) else None
+    first = _logits(model, shape, 0)
+    with evaluating(model):
+        is_repeatable = is_stateless(model) or _agree(first, _logits(model, shape, 1))
+    return first if is_repeatable else None
 
 
 def reproduces(model: nn.Module, shape: Sequence[int], expected: Tensor) -> bool:

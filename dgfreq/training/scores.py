@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from dgfreq.algorithms.linear_probe import FrozenBackbone
 from dgfreq.augment.transfer import to_device
 from dgfreq.datasets import Data
 from dgfreq.datasets.corruptions import CORRUPTIONS, SEVERITIES
@@ -131,23 +132,25 @@ def evaluate(experiment: Experiment, stop: Any, last: bool, targets: bool = True
     metric = selecting_metric(experiment)
     scores: dict[str, Any] = {"table_metric": experiment.settings.dataset.metric}
     scores["selects_lowest"] = not metric.HIGHER_IS_BETTER
+    is_cached = isinstance(model, FrozenBackbone) and model.predictor() is model.network
+    features = experiment.features if is_cached else None
+    predict_on = functools.partial(predict, model, data, stop=stop, features=features)
     held_out = {}
     for env, (inside, outside) in enumerate(zip(splits.inside, splits.outside, strict=True)):
         if env not in splits.targets:
             if len(outside):
-                held_out[env] = predict(model, data, outside, stop)
+                held_out[env] = predict_on(outside)
                 scores[f"env{env}_out_acc"] = float(held_out[env].correct.mean())
-            if last and len(inside) and splits.selecting:
-                scores[f"env{env}_in_acc"] = _accuracy(model, data, inside, stop)
-            elif last and len(inside):  # Nothing else shows whether it has learnt.
-                trained_on = predict(model, data, inside, stop)
+            if last and len(inside):
+                trained_on = predict_on(inside)
                 scores[f"env{env}_in_acc"] = float(trained_on.correct.mean())
-                scores |= _above_chance(trained_on)
+                if not splits.selecting:  # Nothing else shows whether it has learnt.
+                    scores |= _above_chance(trained_on)
         elif targets:
-            held_out[env] = predict(model, data, inside, stop)
+            held_out[env] = predict_on(inside)
             scores |= _all_scores(f"env{env}_in", held_out[env])
             if len(outside):
-                scores |= _all_scores(f"env{env}_out", predict(model, data, outside, stop))
+                scores |= _all_scores(f"env{env}_out", predict_on(outside))
             else:  # The whole domain is the test set. DomainBed finds domains by this key.
                 scores[f"env{env}_out_acc"] = scores[f"env{env}_in_acc"]
     if validation := [held_out[env] for env in splits.selecting]:

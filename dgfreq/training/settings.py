@@ -86,15 +86,16 @@ def _resolve_hparams(
     hparams = resolve(space, overrides, tags, spec.hparams_seed, spec.trial_seed)
     searched = left_to_search(space, overrides, hparams, tags, spec.hparams_seed)
 
-    hparams["probe_start"] &= hparams["shared_start"]
+    hparams["probe_start"] &= hparams["shared_start"] and algorithm.TRAINS
     METRICS.get(hparams["select_by"])  # Refuses an unknown name.
     if "pretrained" not in overrides and hparams["backbone"] in OWN_BACKBONES:
         hparams["pretrained"] = False
     if not hparams["pretrained"] and "freeze_bn" not in overrides | of_method:
         hparams["freeze_bn"] = False  # There are no statistics to keep.
     if not algorithm.TRAINS:
+        hparams |= {name: space[name].default_for(tags) for name in searched - of_method.keys()}
         hparams |= {name: COMMON[name].default for name in _OF_TRAINING}
-        searched = set()
+        searched &= of_method.keys() - set(_OF_TRAINING)
     architecture = architecture_named(hparams["backbone"], hparams["pretrained"])
     asked = overrides.get(
         "normalization", of_method.get("normalization", COMMON["normalization"]).default

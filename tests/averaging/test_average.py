@@ -9,8 +9,8 @@ from helpers import PLUGIN, cli, records, run_folders, sweep_status, weights
 from torch.testing import assert_close
 
 import dgfreq
-from dgfreq.averaging.merge import greedy_choice
 from dgfreq.reporting import dataframe
+from dgfreq.sweeps.average_task import greedy_choice
 
 LAUNCH = ("launch", "--plugin", PLUGIN, "--datasets", "Tiny", "--test_envs", 0, "--n_trials", 1)
 LAUNCH += ("--single_test_envs", "--algorithms", "ERM")

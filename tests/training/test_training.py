@@ -34,7 +34,9 @@ def test_domainbeds_known_split_and_draws():
 
 def test_draws_are_valid_plain_values_and_independent_of_other_names():
     for algorithm in dgfreq.algorithms.__all__:
-        for seed in range(1, 6) if algorithm not in ("Algorithm", "ZeroShot") else ():
+        for seed in (
+            range(1, 6) if algorithm not in ("Algorithm", "LinearProbe", "ZeroShot") else ()
+        ):
             drawn = settings(algorithm=algorithm, hparams_seed=seed).hparams
             assert json.loads(json.dumps(drawn)) == drawn
             assert settings(algorithm=algorithm, hparams=drawn).hparams == drawn

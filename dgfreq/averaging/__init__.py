@@ -1,1 +1,0 @@
-"""Making one model out of the runs of a search: an average of their weights, or an ensemble."""
