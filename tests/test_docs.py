@@ -31,8 +31,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-def run_page(page, folder):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+def run_page(page, folder, **variables):
+    env = os.environ | variables
+    env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for argv in (["bash", "-e"], "sh"), ([sys.executable], "python"):
         script = "\n".join(blocks(page, argv[1]))
         done = subprocess.run(argv[0], input=script, cwd=folder, env=env, text=True)
@@ -53,7 +54,7 @@ def test_a_spreadsheet_becomes_a_table_of_macro_f1_by_site(tmp_path, capfd):
     assert re.search(table, capfd.readouterr().out, re.S)
 
 
-def test_the_tutorial_ends_in_a_page_with_two_tables_and_two_figures(tmp_path):
+def test_the_tutorial_gives_a_page_a_rebuttal_and_a_bundle_that_repeats(tmp_path):
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         lacking("latex", "needs pdflatex and pdftotext")
     for name in ("algorithms", "datasets"):
@@ -64,6 +65,24 @@ def test_the_tutorial_ends_in_a_page_with_two_tables_and_two_figures(tmp_path):
     for words in ("ERM + SWAD", "Ours", "TintedDigits", "ablation", "blur_cutoff", "Training loss"):
         assert words in text
     assert (tmp_path / "paper" / "main_table.tex").read_text().count("textbf") >= 3
+
+    rebuttal = (tmp_path / "paper" / "rebuttal.md").read_text()
+    assert re.findall(r"^\| (\w+) .*\| 3 +\| 2 +\|", rebuttal, re.M) == [
+        "ERM",
+        "CORAL",
+        "RandomBlur",
+    ]
+    assert all(words in rebuttal for words in ("F1", "p=", "GFLOPs"))
+
+    table = cli("leaderboard", "--input_dir", tmp_path / "paper" / "tuned").stdout
+    (home := tmp_path / "stranger").mkdir()
+    bundle = (tmp_path / "paper" / "bundle").rename(home / "bundle")
+    for name in ("algorithms", "datasets", "paper"):
+        shutil.rmtree(tmp_path / name)
+    assert not [p for p in bundle.rglob("*") if p.is_file() and bytes(tmp_path) in p.read_bytes()]
+    run_page(bundle / "README.md", bundle, HOME=str(home), DGFREQ_CACHE=str(home / "cache"))
+    for folder in ("runs", "repeat"):
+        assert cli("leaderboard", "--input_dir", bundle / folder).stdout == table
 
 
 def test_both_examples_work_in_a_sweep_and_its_leaderboard(tmp_path):

@@ -24,7 +24,7 @@ from dgfreq.sources import UNRECORDED
 from dgfreq.spec import Site
 from dgfreq.sweeps.anonymous import Anonymiser
 from dgfreq.sweeps.config import Sweep
-from dgfreq.sweeps.edits import copy_folder
+from dgfreq.sweeps.edits import copy_folder, keep_copy
 
 _TABLES = {"txt": "text", "csv": "csv", "tex": "latex"}
 _README = """\
@@ -76,6 +76,7 @@ class _Bundle:
     Attributes:
         code: by folder, the plugins' files. Launches share a folder unless their files differ.
         sweeps: the contents of each sweep file, and the words before and after its command.
+        versions: of each piece of code, after the launches that have been added.
     """
 
     def __init__(self, root: Path, folder: Path) -> None:
@@ -83,6 +84,7 @@ class _Bundle:
         self.anonymiser = Anonymiser(root)
         self.code: dict[str, dict[str, bytes]] = {}
         self.sweeps: list[tuple[dict[str, Any], tuple[str, str]]] = []
+        self.versions: dict[str, str] = {}
         self.data_variables: dict[str, str] = {}
         self.remarks: list[str] = []
 
@@ -127,6 +129,9 @@ class _Bundle:
 
         picks = (pick for group in group_runs(runs)[0] for _, pick in reported_picks(group))
         for path in {RunFolder(pick.run.path).checkpoint(pick.checkpoint()) for pick in picks}:
+            if not path.exists():
+                self.remarks.append("Some of the reported models were not kept.")
+                continue
             contents = self.anonymiser.clean(checkpoints.read(path))
             checkpoints.save([self.folder / "runs" / path.parent.name / path.name], contents)
 
@@ -163,6 +168,7 @@ class _Bundle:
     def add_launch(self, launch: Launch) -> None:
         """Its source and its sweep file."""
         folder, plugins = self._add_code(launch)
+        launch.copies = {Path(plugin).name: folder for plugin in plugins}
         runs = [self.manifest.runs[name] for name in launch.runs]
         if not launch.sweep or any(UNRECORDED in run.code.values() for run in runs):
             lacking = "source" if launch.sweep else "sweep file"
@@ -178,13 +184,18 @@ class _Bundle:
             sweep["hparams"]["probe_start"] = False
         before = f"PYTHONPATH={folder} " * any(not p.endswith(".py") for p in plugins)
         after = " --allow_partial_data" * launch.site.allow_partial_data
-        if any(state.vouched for states in self.manifest.known_code.values() for state in states):
+        versions = {piece: version for run in runs for piece, version in run.code.items()}
+        # Its source is not that of the first launch, but the sweep has taken it for the same.
+        if folder != "code" and versions | self.versions == self.versions | versions:
             after += " --same_code"
+        self.versions |= versions
         if data := launch.site.data_dir:
             number = len(self.data_variables) + 1 if self.data_variables else ""
             variable = self.data_variables.setdefault(data, f"DATA{number}")
             after += f' --data_dir "${variable}"'
-            self.remarks.append(f"Set `{variable}` to your copy of {', '.join(sweep['datasets'])}.")
+            self.remarks.append(
+                f"Set `{variable}` to the `--data_dir` of {', '.join(sweep['datasets'])}."
+            )
             if data.endswith(".toml") and Path(data).is_file():
                 self.write(f"data/{variable}.toml", Path(data).read_bytes())
                 self.remarks.append(f"It is `data/{variable}.toml`, once put beside its table.")
@@ -215,9 +226,11 @@ class _Bundle:
         for folder, files in self.code.items():
             for name, contents in files.items():
                 self.write(f"{folder}/{name}", contents)
+            keep_copy(self.folder / "runs", folder, files)  # A launch into `runs` offers it.
         for launch in manifest.launches:
             plugins = tuple(Path(plugin).name for plugin in launch.site.plugins)
-            launch.site, launch.copies = Site(plugins=plugins), {}
+            launch.site = Site(plugins=plugins)
+            launch.copies = {name: launch.copies.get(name, "") for name in plugins}
         cleaned = self.anonymiser.clean(json.loads(msgspec.json.encode(manifest)))
         self.write("runs/.dgfreq/manifest.json", json.dumps(cleaned))
         for suffix, style in _TABLES.items():

@@ -12,6 +12,7 @@ import msgspec
 from dgfreq.errors import UserError, counted, listing
 from dgfreq.files import make_writable_folder
 from dgfreq.reporting.labels import describe as describe_settings
+from dgfreq.reporting.labels import rounded
 from dgfreq.reporting.selection import saved_pick
 from dgfreq.runs.collect import Run
 from dgfreq.runs.folder import RunFolder, State, state_folder
@@ -62,6 +63,8 @@ def describe_task(payload: Any, folder: Path) -> str:
                 scores += f", {run.results.validation[pick.at]:.1%} on validation"
     target = target_name(task.run.domains, spec.test_envs)
     draw = f", draw {spec.hparams_seed}" if spec.hparams_seed else ""
+    if spec.searched:
+        draw = ", " + describe_settings({k: rounded(spec.hparams[k]) for k in spec.searched})
     return f"{task.title} on {dataset}, target {target}, seed {spec.trial_seed}{draw}{scores}"
 
 

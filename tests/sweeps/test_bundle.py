@@ -121,6 +121,8 @@ def test_its_readme_repeats_the_runs_elsewhere(call, study, as_author, tmp_path)
     call("sweep", "bundle", "--output_dir", study / "out", "--to", (to := tmp_path / "bundle"))
     assert [path.name for path in to.glob("*.toml")] == ["sweep.toml"]
     assert not list(to.rglob("*.pt"))
+    refusal = call("sweep", "launch", "--output_dir", to / "runs", status=1)
+    assert Path(refusal.split()[-1]).read_text() == METHOD
     (to / "external").mkdir()
     (to / "external" / "1.txt").write_text("0.5")
     script = "\n".join(re.findall(r"```sh\n(.*?)```", (to / "README.md").read_text(), re.S))
