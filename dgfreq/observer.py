@@ -66,6 +66,11 @@ def is_users(path: str) -> bool:
     )
 
 
+def file_of(module: Any) -> str:
+    """Its file, or "". Asking a lazy module for an attribute would import it."""
+    return str(getattr(module, "__dict__", {}).get("__file__") or "")
+
+
 def present_contents(key: str) -> bytes:
     """What `CONTENTS` would hold if the key were loaded now."""
     try:
@@ -157,7 +162,7 @@ def _note_import(names: Iterable[str], frame: FrameType) -> None:
     """A module that is loaded already is not run again, so no audit event tells of this import."""
     for name in names:
         while name:
-            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+            file = file_of(sys.modules.get(name))
             if is_users(file):
                 _note(file, frame)
             name = name.rpartition(".")[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from dgfreq.observer import is_users
+from dgfreq.observer import file_of, is_users
 
 # These hold what plugins are meant to change, or have no part in a run.
 _UNWATCHED = re.compile(r"dgfreq\.(registry|observer|patches|analysis|reporting|tasks|sweeps)\b")
@@ -52,10 +52,9 @@ def _state_of(owner: Any) -> dict[str, Any]:
 def _watched_modules() -> Iterator[ModuleType]:
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and module not in _modules:
-            about = vars(module)
             is_ours = name.startswith("dgfreq.") and not _UNWATCHED.match(name)
-            is_loading = getattr(about.get("__spec__"), "_initializing", False)
-            if (is_ours or is_users(about.get("__file__") or "")) and not is_loading:
+            is_loading = getattr(vars(module).get("__spec__"), "_initializing", False)
+            if (is_ours or is_users(file_of(module))) and not is_loading:
                 yield module
 
 

@@ -112,7 +112,7 @@ def _import_root(path: str) -> Path:
     """The folder from which a module's file is imported."""
     file = Path(os.path.normpath(path))
     for name, module in list(sys.modules.items()):
-        if getattr(module, "__dict__", {}).get("__file__") == path:
+        if observer.file_of(module) == path:
             return file.parents[name.count(".") + (file.stem == "__init__")]
     return file.parent
 
@@ -141,8 +141,8 @@ class UserCode:
         found = observer.closure(self.roots)
         if not observer.LOADED_BY.keys() >= set(self.roots):
             # It was imported before anyone watched, so it may have loaded any of these.
-            files = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
-            found |= {file for file in files if file and file.startswith(f"{self.home}{os.sep}")}
+            files = map(observer.file_of, list(sys.modules.values()))
+            found |= {file for file in files if file.startswith(f"{self.home}{os.sep}")}
         for key in found - observer.CONTENTS.keys():
             observer.CONTENTS[key] = observer.present_contents(key)
         return found
@@ -219,8 +219,3 @@ class UserCode:
             for name, path in paths.items()
             if path.is_file() and path.stat().st_size <= _LARGEST_KEPT
         }
-
-
-def user_code(name: str, everything: bool) -> Any:
-    same = file_version(str(sys.modules[name].__file__)) == "6055f4c1"
-    return type("Stopgap", (), {"version": "dbe9ff77" * same})

@@ -16,13 +16,13 @@ SCRIPTS = ("train", "train_autolr", "sweep", "collect_results", "list_top_hparam
 
 def _folder_domains(flags: argparse.Namespace) -> Sequence[str]:
     from dgfreq.datasets import Folder
-    from dgfreq.reporting.runs import collect
+    from dgfreq.runs.collect import collect
 
     if "Folder" in flags.datasets:
         return Folder(flags.data_dir).domain_names()
-    for run in collect([flags.input_dir]).runs if flags.input_dir else ():
-        if run.head.args.dataset == "Folder":
-            return run.head.domains or [f"env{i}" for i in range(run.results.inside.shape[1])]
+    for run in collect([flags.input_dir]).finished if flags.input_dir else ():
+        if run.spec.dataset == "Folder":
+            return run.resolved.domains
     return []
 
 

@@ -58,8 +58,6 @@ class Run:
         """Its last record."""
         return self.results.record
 
-    head = record
-
     @property
     def has_records(self) -> bool:
         return self.results is not NO_RESULTS

@@ -1,6 +1,7 @@
 """Which code decides a run's result, and its version."""
 
 import functools
+import re
 import secrets
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,8 @@ from dgfreq.sources import UserCode
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 # Raise it when SWAD's results change, as `Algorithm.REVISION` for a method.
 _SWAD_REVISION = 2
+# The backbones on which LoRA's first revision left `qkv` untrained.
+_SEPARATE_QKV_BIAS = "^(eva|beit|swinv2)|qkvb"
 # How the version of a class from a notebook begins.
 CELL = "cell "
 
@@ -123,6 +126,8 @@ def versions_of(
         code["swad"] = f"revision {_SWAD_REVISION}"
     if hparams["freeze_bn"] and hparams["backbone"].startswith(HALF_FROZEN):
         code["freeze_bn"] = "revision 2"
+    if hparams["trainable"] == "lora" and re.search(_SEPARATE_QKV_BIAS, hparams["backbone"]):
+        code["lora"] = "revision 2"
     return code
 
 

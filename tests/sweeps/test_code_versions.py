@@ -230,3 +230,11 @@ def test_a_forks_methods_are_told_apart(domainbed, tmp_path):
     (fork / "algorithms.py").write_text(text.replace("self.q /= self.q.sum()", "pass"))
     output = cli("sweep", *flags, "--dry_run", env=environment).stdout
     assert "The code of GroupDRO changed" in output and "1 done" in output
+
+
+@pytest.mark.parametrize(
+    ("backbone", "is_revised"), [("beit_base_patch16_224", True), ("vit_tiny_patch16_224", False)]
+)
+def test_lora_has_a_new_revision_where_its_results_changed(backbone, is_revised):
+    spec = RunSpec("MiniDigits", "ERM", (0,), "paper", {"backbone": backbone, "trainable": "lora"})
+    assert ("lora" in Settings.of(spec, Site()).run.code) == is_revised
