@@ -86,7 +86,7 @@ def ablation(selected: SelectedRuns, main: Table) -> Iterator[Table]:
         what = f"{algorithm} ablation"
         what += "" if selected.metric.NAME == "accuracy" else f" in {selected.metric.heading}"
         table = selected.table("ablation", what, [*varied, *results], lines)
-        table.ranked = results
+        table.ranked = [name for name in results if name != VALIDATION]
         yield table
 
 

@@ -14,7 +14,7 @@ _MAIN = {
     "val_acc": "Source validation (%)",
     "target_acc": "Target accuracy (%)",
 }
-_NOT_DRAWN = r"trial|draw|step|epoch|step_time|mem_gb|seconds|val_loss|env\d+_(in|out)_acc"
+_NOT_DRAWN = r"trial|draw|step|epoch|step_time|mem_gb|seconds|val_(?!acc$).+|env\d+_(in|out)_.+"
 
 
 @DIAGNOSTICS.register
