@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import experiments
 from benchmarks.harness import Case, Setting, Work
 from benchmarks.runs import pacs_subset
-from dgfreq.networks import OWN_BACKBONES
+from dgfreq.networks import BUILT_IN_BACKBONES
 from dgfreq.registry import ALGORITHMS
 from dgfreq.training.experiment import Experiment
 
@@ -20,7 +20,7 @@ def _run(setting: Setting, algorithm: str, backbone: str) -> Experiment:
     hparams = {"backbone": backbone, "batch_size": 64 if small else 8} | _SETTINGS.get(
         algorithm, {}
     )
-    if backbone in OWN_BACKBONES:
+    if backbone in BUILT_IN_BACKBONES:
         recipe = "digits" if backbone in ("convnet", "mnist_cnn") else "cifar"
         return experiments.experiment(setting, algorithm, hparams | {"recipe": recipe})
     return experiments.experiment(setting, algorithm, hparams, pacs_subset(setting, 4))
@@ -55,7 +55,9 @@ def _augmentation(setting: Setting, algorithm: str) -> Work:
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    backbones = [*OWN_BACKBONES, "resnet18", "resnet50"] if setting.data_dir else [*OWN_BACKBONES]
+    backbones = (
+        [*BUILT_IN_BACKBONES, "resnet18", "resnet50"] if setting.data_dir else [*BUILT_IN_BACKBONES]
+    )
     names = [name for name in ALGORITHMS.names() if ALGORITHMS.get(name).TRAINS]
     pairs = [(name, "convnet") for name in names if name != "ERM"]
     for pair in [("ERM", backbone) for backbone in backbones] + pairs:

@@ -101,7 +101,6 @@ ADAPTERS = Registry("adapter", "dgfreq.adaptation")
 DIAGNOSTICS = Registry("diagnostic", "dgfreq.analysis.diagnostics")
 METRICS = Registry("metric", "dgfreq.metrics")
 TRANSFORMS = Registry("augmentation", "dgfreq.augment.policies")
-REGISTRIES = (ALGORITHMS, ADAPTERS, DATASETS, TRANSFORMS, CALLBACKS, DIAGNOSTICS, METRICS)
 
 
 def bridge(module: str) -> Any:

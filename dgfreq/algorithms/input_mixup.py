@@ -7,9 +7,9 @@ from dgfreq.hparams import LogUniform
 from dgfreq.registry import ALGORITHMS
 
 
-def mixed_loss(logits: Tensor, own: Tensor, other: Tensor, share: Tensor | float) -> Tensor:
+def mixed_loss(logits: Tensor, labels: Tensor, other: Tensor, share: Tensor | float) -> Tensor:
     """Cross-entropy against two sets of labels; `share` is the weight of the first."""
-    return share * F.cross_entropy(logits, own) + (1 - share) * F.cross_entropy(logits, other)
+    return share * F.cross_entropy(logits, labels) + (1 - share) * F.cross_entropy(logits, other)
 
 
 @ALGORITHMS.register

@@ -65,7 +65,7 @@ class Sample:
     @property
     def labels(self) -> Tensor:
         """What the model should predict or, if it lacks these classes, what it does predict."""
-        if self.bench.subject.model.is_its_own_judge:
+        if self.bench.subject.model.predictions_as_labels:
             return clean_predictions(self.bench.model, self)
         return self.bench.label_of_class[torch.from_numpy(self.data.labels[self.rows])]
 

@@ -140,7 +140,7 @@ def _plan(
         elif not problem:
             pictured.add(row)
         split = subject.source.hparams, subject.source.spec
-        key = digest(split, data, _model_state(model), model.is_its_own_judge, settings)
+        key = digest(split, data, _model_state(model), model.predictions_as_labels, settings)
         if results := {name: f"{digest(key, versions[name])}.json" for name in wanted}:
             jobs.append(Job(subject, options, results))
     return jobs, problems

@@ -22,7 +22,7 @@ from dgfreq.reporting.page import Exhibit, Finding, Section
 from dgfreq.reporting.sheet import Sheet, plate_of
 from dgfreq.tasks.child import in_children
 
-_OWN_PREDICTIONS = (
+_PREDICTIONS_AS_LABELS = (
     "The folder's classes are not the model's, so an image's label is the model's own prediction "
     "for it, and accuracy means agreement with that."
 )
@@ -115,7 +115,7 @@ def _present(
         stems.add(stem := f"{stem}_{len(stems)}" if stem in stems else stem)
         caption = diagnostic.caption(rows)
         if "own predictions" in set(rows.get("labels", ())):
-            caption += f" {_OWN_PREDICTIONS}"
+            caption += f" {_PREDICTIONS_AS_LABELS}"
         files = [f"{key}.csv" for key in tables]
         exhibit = _exhibit(figure(name, rows, colours), caption, folder / stem, files)
         exhibits.append(exhibit._replace(heading=heading))

@@ -36,7 +36,7 @@ class Model(msgspec.Struct, frozen=True):
         probe: the file of gradient spectra that the run has recorded, if any.
         predictions: "selected" or "last", if the run has stored this checkpoint's.
         classes, input_shape: of a model that was given with other data.
-        is_its_own_judge: it lacks that data's classes, so its clean predictions are the labels.
+        predictions_as_labels: it lacks that data's classes, so its clean predictions serve.
     """
 
     checkpoint: str = ""
@@ -46,7 +46,7 @@ class Model(msgspec.Struct, frozen=True):
     predictions: str = ""
     classes: list[str] = []
     input_shape: tuple[int, ...] = ()
-    is_its_own_judge: bool = False
+    predictions_as_labels: bool = False
 
 
 class Subject(msgspec.Struct):
@@ -152,6 +152,6 @@ def given_models(
     for name, model in models.items():
         data = DataOrigin("", folder.hparams | {"image_size": model.input_shape[1]}, site.data_dir)
         columns = {"dataset": folder.title, "algorithm": names[name], "run": names[name]} | about
-        model = msgspec.structs.replace(model, is_its_own_judge=lacks_classes)
+        model = msgspec.structs.replace(model, predictions_as_labels=lacks_classes)
         subjects.append(Subject(data, columns, model))
     return subjects

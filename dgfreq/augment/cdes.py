@@ -12,10 +12,6 @@ FIT_STEPS, FIT_BATCH = 600, 100
 _WIDTH, _KERNEL = 16, 7
 
 
-def default_radius(size: int) -> int:
-    return round(10 * size / 32)
-
-
 def target_density(height: int, width: int, peak: float = 1.0) -> Tensor:
     """The density to fit: a peak at the lowest ring, and one of height `peak` at ring H / 2."""
     index = torch.arange(len(ring_numbers(height, width, "image")))

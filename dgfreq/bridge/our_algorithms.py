@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dgfreq.algorithms.base import Minibatches
 from dgfreq.algorithms.optimization import Optimization
 from dgfreq.errors import UserError
-from dgfreq.networks import OWN_BACKBONES
+from dgfreq.networks import BUILT_IN_BACKBONES
 from dgfreq.networks.network import Normalize
 from dgfreq.protocols.inputs import NORMALIZATIONS
 from dgfreq.runs.domainbed import backbone
@@ -53,7 +53,7 @@ class AlgorithmInDomainBed(nn.Module):
         # The network that DomainBed would build. These are set in place, to appear in its records.
         hparams["image_size"] = input_shape[1]
         hparams["backbone"] = backbone("", hparams)
-        hparams.setdefault("pretrained", hparams["backbone"] not in OWN_BACKBONES)
+        hparams.setdefault("pretrained", hparams["backbone"] not in BUILT_IN_BACKBONES)
         hparams.setdefault("normalization", "auto" if hparams["pretrained"] else supplied)
         plain = {k: v.item() if hasattr(v, "item") else v for k, v in hparams.items() if k in space}
         checked = {name: space[name].check(name, value) for name, value in plain.items()}

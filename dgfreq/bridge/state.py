@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 _STATE_DICT, _ATTRIBUTES, _KEEP = "dgfreq.state_dict", "dgfreq.attributes", "dgfreq.keep"
-_MODULE_OWN = {*vars(nn.Module()), "hparams"}
+_OF_EVERY_MODULE = {*vars(nn.Module()), "hparams"}
 # Fish rebuilds these at the start of each step.
 _SCRATCH = ("network_inner", "optimizer_inner")
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    return {k: v for k, v in vars(value).items() if k not in _MODULE_OWN and k not in _SCRATCH}
+    return {k: v for k, v in vars(value).items() if k not in _OF_EVERY_MODULE and k not in _SCRATCH}
 
 
 def _capture(value: Any) -> Any:

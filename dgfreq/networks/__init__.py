@@ -1,11 +1,11 @@
 """Backbones that expose their stages, and the classifier built on them."""
 
 from dgfreq.networks.backbone import Backbone
-from dgfreq.networks.catalogue import OWN_BACKBONES, Architecture, architecture_named
+from dgfreq.networks.catalogue import BUILT_IN_BACKBONES, Architecture, architecture_named
 from dgfreq.networks.network import Featurizer, Network
 
 __all__ = [
-    "OWN_BACKBONES",
+    "BUILT_IN_BACKBONES",
     "Architecture",
     "Backbone",
     "Featurizer",

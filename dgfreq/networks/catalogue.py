@@ -62,7 +62,7 @@ def _ours(from_channels: Callable[[int], Backbone], **properties: Any) -> Archit
     return Architecture(lambda input_shape: from_channels(input_shape[0]), **properties)
 
 
-OWN_BACKBONES = {
+BUILT_IN_BACKBONES = {
     "convnet": _ours(small.convnet),
     "convnet32": _ours(functools.partial(small.convnet, width=32)),
     "mnist_cnn": _ours(small.mnist_cnn, domainbed_dropout=False),
@@ -190,15 +190,19 @@ def _brought(files: tuple[Path, ...], stamps: object) -> Architecture:
 
 @functools.cache
 def _catalogued(name: str, pretrained: bool) -> Architecture:
-    if name in OWN_BACKBONES:
+    if name in BUILT_IN_BACKBONES:
         if pretrained:
             raise UserError(f'The backbone {name!r} has no weights. Set "pretrained": false.')
-        return OWN_BACKBONES[name]
+        return BUILT_IN_BACKBONES[name]
     import timm
 
     if not timm.is_model(name):
-        hint = suggest(name, [*OWN_BACKBONES, *timm.list_models()])
-        hint = hint if len(hint) < 200 else f"Use a timm name or one of {', '.join(OWN_BACKBONES)}."
+        hint = suggest(name, [*BUILT_IN_BACKBONES, *timm.list_models()])
+        hint = (
+            hint
+            if len(hint) < 200
+            else f"Use a timm name or one of {', '.join(BUILT_IN_BACKBONES)}."
+        )
         raise UserError(f"Unknown backbone {name!r}. {hint}")
     if pretrained:
         name = _weights_name(name)

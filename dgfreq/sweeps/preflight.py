@@ -13,7 +13,7 @@ import msgspec
 from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError
 from dgfreq.files import digest
-from dgfreq.networks import OWN_BACKBONES
+from dgfreq.networks import BUILT_IN_BACKBONES
 from dgfreq.protocols.common import COMMON
 from dgfreq.registry import PLUGINS
 from dgfreq.runs.folder import RunFolder
@@ -156,7 +156,7 @@ class Preflight:
         for dataset, data, splits in self.loaded.values():
             checked.data.append(describe_splits(dataset, data, list(splits.values())))
             checked.notes += dataset.notes
-        if any(run.hparams["backbone"] not in OWN_BACKBONES for run in checked.runs):
+        if any(run.hparams["backbone"] not in BUILT_IN_BACKBONES for run in checked.runs):
             checked.imports.append("timm")
         if any("probe_c" in run.hparams for run in checked.runs):
             checked.imports += ["timm", "sklearn.linear_model"]

@@ -126,7 +126,7 @@ def status(root: Path, names: Collection[str] | None = None) -> dict[str, Any]:
         "seconds_left": seconds,
         "failures": failures(state),
         "waiting": waits(state),
-        "problem": unknown_advice(state) if counts["unknown"] else None,
+        "problem": unknown_advice(state) if counts[State.UNKNOWN] else None,
     }
 
 
@@ -141,7 +141,7 @@ def status_text(report: dict[str, Any]) -> str:
     if others := [f"{report[k]} {k}" for k in ("superseded", "withdrawn") if report[k]]:
         lines.append(f"Not counted: {' and '.join(others)}.")
     lines.append(wait_text(report["waiting"]))
-    if report["counts"]["todo"]:
+    if report["counts"][State.TODO]:
         lines.append("No launch has started those that are todo. Launch again, or withdraw them.")
     if report["problem"]:
         lines.append(f"Some states are unknown. {report['problem']}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from dgfreq.errors import UserError, counted
 from dgfreq.files import check_writable, lock_on, make_writable_folder
 from dgfreq.registry import bridge
-from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.folder import RunFolder, State
 from dgfreq.tasks import reasons
 from dgfreq.tasks.config import Launcher
 from dgfreq.tasks.failures import wait_text, waits
@@ -23,7 +23,7 @@ def unknown_advice(state: Survey) -> str:
 
 
 def require_known(state: Survey) -> None:
-    if unknown := state.having("unknown"):
+    if unknown := state.having(State.UNKNOWN):
         raise UserError(
             f"Cannot tell whether {len(unknown)} runs are still in SLURM's queue, so nothing was "
             f"done. {unknown_advice(state)}"
@@ -68,7 +68,7 @@ def dispatch(work: Work, root: Path, launcher: Launcher, wait: bool = False) -> 
             state = survey(root, work.payloads)
             require_known(state)
             tasks = state.having(*LAUNCHABLE)
-            for task in state.having("failed"):
+            for task in state.having(State.FAILED):
                 RunFolder(root / task).failure.unlink(missing_ok=True)
             if tasks and kind == "slurm":
                 from dgfreq.tasks import slurm
@@ -95,9 +95,9 @@ def dispatch(work: Work, root: Path, launcher: Launcher, wait: bool = False) -> 
 
 
 def _wait_for(state: Survey) -> Survey:
-    if busy := state.having("running", "queued"):
+    if busy := state.having(State.RUNNING, State.QUEUED):
         print(f"Waiting for {counted(len(busy), 'running or queued task')}.", flush=True)
-    while state.having("running", "queued", "unknown"):
+    while state.having(State.RUNNING, State.QUEUED, State.UNKNOWN):
         if stuck := [group for group in waits(state) if reasons.is_final(group["reason"])]:
             raise UserError(wait_text(stuck))
         time.sleep(5 if state.jobs or state.problem else 1)

@@ -5,14 +5,15 @@ from collections import Counter
 from typing import Any
 
 from dgfreq.errors import listing
+from dgfreq.runs.folder import State
 from dgfreq.tasks import reasons
 from dgfreq.tasks.state import Survey
 
 _REMEDIES = {
-    "stopped": "Launch again to resume.",
-    "failed": "Remove the cause, and launch again.",
-    "damaged": "Restore the file, or launch again to set the run's files aside and train it anew.",
-    "diverged": "The same settings would diverge again, so a launch passes over it.",
+    State.STOPPED: "Launch again to resume.",
+    State.FAILED: "Remove the cause, and launch again.",
+    State.DAMAGED: "Restore the file, or launch again to set its files aside and train anew.",
+    State.DIVERGED: "The same settings would diverge again, so a launch passes over it.",
 }
 
 
@@ -46,7 +47,7 @@ def failure_text(groups: list[dict[str, Any]]) -> str:
 
 def waits(state: Survey) -> list[dict[str, Any]]:
     """The tasks of pending jobs, grouped by SLURM's reason, commonest first."""
-    jobs = map(state.job_of, state.having("queued")) if state.jobs else ()
+    jobs = map(state.job_of, state.having(State.QUEUED)) if state.jobs else ()
     counts = Counter(job.waits_for for job in jobs if job and job.waits_for)
     return [
         {"reason": reason, "runs": count, "advice": reasons.advice(reason)}

@@ -6,16 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dgfreq.files import is_locked
-from dgfreq.runs.folder import Failure, RunFolder
+from dgfreq.runs.folder import Failure, RunFolder, State
 from dgfreq.tasks import queue
 from dgfreq.tasks.work import Submission, read_submissions
 
-STATES = (
-    *("done", "running", "queued", "todo", "stopped"),
-    *("failed", "damaged", "diverged", "unknown"),
-)
+STATES = [state for state in State if state is not State.UNFINISHED]
 # A launch takes these up. Divergence would only repeat itself.
-LAUNCHABLE = ("todo", "stopped", "failed", "damaged")
+LAUNCHABLE = (State.TODO, State.STOPPED, State.FAILED, State.DAMAGED)
 
 
 @dataclass
@@ -31,14 +28,14 @@ class Survey:
     """
 
     root: Path
-    states: dict[str, str] = field(default_factory=dict)
+    states: dict[str, State] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     claims: dict[str, tuple[Submission, int]] = field(default_factory=dict)
     live: dict[str, Submission] = field(default_factory=dict)
     jobs: dict[tuple[str, int], queue.QueuedJob] = field(default_factory=dict)
     problem: str = ""
 
-    def having(self, *states: str) -> list[str]:
+    def having(self, *states: State) -> list[str]:
         return [task for task, state in self.states.items() if state in states]
 
     def job_of(self, task: str) -> queue.QueuedJob | None:
@@ -67,19 +64,19 @@ def survey(root: Path, tasks: Iterable[str]) -> Survey:
     for task in tasks:
         failure = None
         if task in started and os.access(f"{prefix}{task}{os.sep}done", os.F_OK):
-            state = "done"
+            state = State.DONE
         elif task in started and RunFolder(root / task).is_live():
-            state = "running"
+            state = State.RUNNING
         elif task in started and (failure := RunFolder(root / task).read_failure()):
-            state = "diverged" if failure.kind == "diverged" else "failed"
+            state = State.DIVERGED if failure.kind == "diverged" else State.FAILED
         elif task in waiting:
-            state = "queued"
+            state = State.QUEUED
         elif task in unknown:
-            state = "unknown"
+            state = State.UNKNOWN
         elif task in result.claims and (failure := _job_failure(*result.claims[task])):
-            state = "failed"
+            state = State.FAILED
         else:
-            state = "stopped" if task in started or task in result.claims else "todo"
+            state = State.STOPPED if task in started or task in result.claims else State.TODO
         result.states[task] = state
         if failure:
             result.failures[task] = failure

@@ -11,7 +11,7 @@ from dgfreq.datasets import Data, Dataset
 from dgfreq.errors import UserError, library
 from dgfreq.files import digest
 from dgfreq.hparams import Space, left_to_search, resolve
-from dgfreq.networks import OWN_BACKBONES, Architecture, architecture_named
+from dgfreq.networks import BUILT_IN_BACKBONES, Architecture, architecture_named
 from dgfreq.networks.weights import files_of
 from dgfreq.protocols import Protocol, protocol_named
 from dgfreq.protocols.common import COMMON
@@ -88,7 +88,7 @@ def _resolve_hparams(
 
     hparams["probe_start"] &= hparams["shared_start"] and algorithm.TRAINS
     METRICS.get(hparams["select_by"])  # Refuses an unknown name.
-    if "pretrained" not in overrides and hparams["backbone"] in OWN_BACKBONES:
+    if "pretrained" not in overrides and hparams["backbone"] in BUILT_IN_BACKBONES:
         hparams["pretrained"] = False
     if not hparams["pretrained"] and "freeze_bn" not in overrides | of_method:
         hparams["freeze_bn"] = False  # There are no statistics to keep.

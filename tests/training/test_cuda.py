@@ -15,7 +15,7 @@ from dgfreq import fourier
 from dgfreq.augment import apr_ops
 from dgfreq.augment.pipeline import prepare
 from dgfreq.datasets.stores import ArrayImages
-from dgfreq.networks import OWN_BACKBONES
+from dgfreq.networks import BUILT_IN_BACKBONES
 from dgfreq.protocols.inputs import AUGMENTATIONS
 from dgfreq.registry import ALGORITHMS
 from dgfreq.spec import RunSpec, Site
@@ -111,7 +111,7 @@ def test_transforms_are_the_cpus(photos, function):
 @pytest.mark.parametrize(
     ("name", "precision", "hparams"),
     [(name, "fp32", {"resnet_dropout": 0.1}) for name in REPLAYED]
-    + [("PhaMa", "bf16", {"backbone": b}) for b in (*OWN_BACKBONES, "resnet18", "resnet50")],
+    + [("PhaMa", "bf16", {"backbone": b}) for b in (*BUILT_IN_BACKBONES, "resnet18", "resnet50")],
     ids=str,
 )
 def test_replayed_steps_are_plain_steps(pacs, name, precision, hparams):

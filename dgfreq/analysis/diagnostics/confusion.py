@@ -84,7 +84,7 @@ class Confusion(Diagnostic):
             table = tested.value_counts(["domain", "label", "predicted"], sort=False).reset_index()
             images = table.groupby("domain")["count"].transform("sum")
             return table.assign(role="target", images=images)
-        if model.is_its_own_judge:
+        if model.predictions_as_labels:
             return None
 
         def of(images: Sample) -> pd.DataFrame:
