@@ -1,12 +1,14 @@
 """What the commands share: error reporting, and the flags that describe a run."""
 
 import argparse
+import contextlib
 import functools
+import gc
 import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,16 @@ def command(body: Main) -> Callable[..., int]:
             return 130
 
     return main
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """Reading a large sweep makes many objects and no garbage, so collecting only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def print_utf8(text: str) -> None:

@@ -10,6 +10,7 @@ from dgfreq.reporting import FORMATS, KINDS, RULES, leaderboard, print_board
 
 
 @cli.command
+@cli.paused_collector()
 def main(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="dgfreq leaderboard", description=__doc__)
     add = parser.add_argument

@@ -179,7 +179,9 @@ def main(argv: Sequence[str] | None) -> int:
     if args.command == "status":
         from dgfreq.sweeps.status import status, status_text
 
-        report = status(root, _narrowed(args, root))
+        names = _narrowed(args, root)
+        with cli.paused_collector():
+            report = status(root, names)
         print(json.dumps(report, indent=2) if args.format == "json" else status_text(report))
         return 0
     if args.command == "withdraw":
