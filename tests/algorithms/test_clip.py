@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import dgfreq
 from dgfreq.algorithms import ERM
+from dgfreq.files import cache_folder
 
 CLIP = "vit_base_patch16_clip_224.openai"
 
@@ -34,6 +35,10 @@ def test_zero_shot_gives_open_clips_logits(call, unpack, tmp_path):
     flags = ("--dataset", "Folder", "--data_dir", tmp_path / "own", "--algorithm", "ZeroShot")
     call("train", *flags, "--hparams", {"backbone": CLIP}, "--output_dir", run := tmp_path / "run")
     assert [record["env0_in_acc"] for record in records(run)] == [1.0]
+    cached = set(cache_folder().iterdir())
+    flags = (*flags[:-1], "LinearProbe", "--hparams", {"backbone": CLIP}, "--test_envs", 1)
+    call("train", *flags, "--output_dir", tmp_path / "probe")
+    assert set(cache_folder().iterdir()) == cached  # It has used the same features.
 
     pixels = torch.from_numpy(np.stack(images[::3])).permute(0, 3, 1, 2) / 255
     mean, deviation = (

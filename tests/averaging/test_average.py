@@ -47,7 +47,8 @@ def test_weights_are_the_mean_of_the_members(sweep):
 def test_a_greedy_average_validates_no_worse_than_the_best_run(sweep):
     (folder,) = averages(sweep, "greedy")
     best = [
-        max(own["val_acc"] for own in records(run)) for run in members(*averages(sweep, "weights"))
+        max(record["val_acc"] for record in records(run))
+        for run in members(*averages(sweep, "weights"))
     ]
     assert best == sorted(best, reverse=True)
     assert records(folder)[0]["val_acc"] >= best[0]
