@@ -22,8 +22,8 @@ from dgfreq.sweeps.config import Sweep
 from dgfreq.tasks.config import Launcher, convert
 
 PAGES = sorted(p for glob in ("*.md", "[a-z]*/*.md") for p in ROOT.glob(glob))
-LAYERS = "runs fourier augment networks algorithms datasets training checks tasks reporting sweeps"
-LAYERS += " averaging inference analysis bridge"
+LAYERS = "runs fourier augment networks algorithms adaptation datasets training"
+LAYERS += " checks tasks reporting sweeps inference analysis bridge"
 LEAVES = "cli errors files hparams protocols observer patches registry metrics signals sources spec"
 
 

@@ -175,6 +175,7 @@ def suits_a_gpu(trial: Trial) -> str:
 def _step_on(gpu: PretendGPU, run: Experiment, step: int) -> None:
     minibatches = run.minibatches(step)
     with gpu.active():
-        with run.optimization.at(step):
-            run.algorithm.update(minibatches)
+        if run.algorithm.TRAINS:
+            with run.optimization.at(step):
+                run.algorithm.update(minibatches)
         logits(run.algorithm, minibatches[0][0])

@@ -213,12 +213,13 @@ class _Bundle:
             self.write(name, tomli_w.dumps({k: v for k, v in sweep.items() if v != defaults[k]}))
             flags = f"--output_dir repeat --skip_confirmation{after}"
             commands.append(f"{before}python -m dgfreq.sweep launch {name} {flags}")
-        derived = [run for run in self.manifest.planned(True).values() if run.derived_from]
-        for command in ("average", "adapt"):
-            for method in dict.fromkeys(run.spec.hparams.get(command) for run in derived):
-                flags = f"--input_dir repeat --method {shlex.quote(str(method))}"
-                commands += [f"{before}python -m dgfreq.{command} {flags}"] if method else []
-        return commands
+        for run in self.manifest.planned(True).values():
+            for command in run.spec.hparams.keys() & {"average", "adapt"}:
+                flags = f"--input_dir repeat --method {shlex.quote(run.spec.hparams[command])}"
+                if size := run.hparams.get("adapt_batch_size"):
+                    flags += f" --batch_size {size}"
+                commands.append(f"{before}python -m dgfreq.{command} {flags}")
+        return list(dict.fromkeys(commands))
 
     def finish(self) -> None:
         """Write all that is about the whole sweep. The tables come from the bundle's records."""

@@ -108,6 +108,11 @@ def test_a_plugin_adapts_a_plugins_runs_and_its_edit_supersedes_the_row(tmp_path
     assert len(list(root.glob("Shift-*/done"))) == 2
 
 
+def test_a_bundle_repeats_it_at_its_batch_size(sweep, call, tmp_path):
+    call("sweep", "bundle", "--output_dir", sweep, "--to", tmp_path / "bundle")
+    assert "--method tent --batch_size 5\n" in (tmp_path / "bundle" / "README.md").read_text()
+
+
 def test_bad_requests_are_refused_before_any_work(sweep, call):
     assert "tent" in call("adapt", "--input_dir", sweep, "--method", "Tent", status=1)
     flags = ("--method", "tent", "--batch_size", 0)
