@@ -13,8 +13,9 @@ from dgfreq.tasks.work import read_submissions
 
 # A value that is a path, perhaps after a prefix such as "local-dir:".
 _PATH = re.compile(r"([\w-]+:)?((?:~\w*|\.\.)?/(?!/).+)")
-# A path or an email address within any text.
-_TELLING = r"(?<![\w./)\]}<>*-])~?(?:/[\w.-]+){2,}|(?<!\S)~/\S+|[\w.+-]+@[\w-]+\.[a-z.]+\b"
+# A path or an email address within any text. Each starts a word, which keeps the search linear.
+_TELLING = r"(?<![\w./)\]}<>*-])~?(?:/[\w.-]+){2,}|(?<!\S)~/\S+"
+_TELLING += r"|(?<![\w.+-])[\w.+-]+@[\w-]+\.[a-z.]+\b"
 # Names of users, hosts and partitions that tell nothing, and that any code may hold.
 _ORDINARY = {"root", "user", "test", "localhost", "gpu", "cpu", "main", "default", "normal"}
 

@@ -74,6 +74,7 @@ def test_what_follows_from_a_value_does_not_split_the_row(line):
         ("[grid]\nlr = { uniform = [1, 2] }", "belongs under [search]"),
         ("[grid]\nlr = [1]\n[search]\nlr = [2]", "Keep one"),
         ('[search]\nselect_by = ["nll", "ece"]', "cannot be searched"),
+        ('[search]\nrecipe = ["digits", "photos"]', "cannot share a row"),
     ],
 )
 def test_a_wrong_search_is_refused(call, tmp_path, text, message):
