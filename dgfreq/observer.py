@@ -158,14 +158,19 @@ def _watched_variable(environ: Any, name: Any) -> Any:
     return _get_variable(environ, name)
 
 
-def _note_import(names: Iterable[str], frame: FrameType) -> None:
-    """A module that is loaded already is not run again, so no audit event tells of this import."""
+def users_modules(names: Iterable[str]) -> Iterator[str]:
+    """The user's files among these loaded modules and the packages that hold them."""
     for name in names:
         while name:
-            file = file_of(sys.modules.get(name))
-            if is_users(file):
-                _note(file, frame)
+            if is_users(file := file_of(sys.modules.get(name))):
+                yield file
             name = name.rpartition(".")[0]
+
+
+def _note_import(names: Iterable[str], frame: FrameType) -> None:
+    """A module that is loaded already is not run again, so no audit event tells of this import."""
+    for file in users_modules(names):
+        _note(file, frame)
     for callback in AFTER_IMPORT:
         callback()
 

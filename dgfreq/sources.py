@@ -5,6 +5,7 @@ Modules are hashed as syntax trees, so comments, docstrings and layout do not co
 
 import ast
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -117,6 +118,25 @@ def _import_root(path: str) -> Path:
     return file.parent
 
 
+def _recall_imports(path: str) -> None:
+    """For a module that was imported before anyone watched, take its import statements instead."""
+    if path in observer.LOADED_BY:
+        return
+    loaded, names = observer.LOADED_BY[path], list[str]()
+    package = ".".join(Path(os.path.normpath(path)).parent.relative_to(_import_root(path)).parts)
+    for statement in _statements(observer.present_contents(path)):
+        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        for node in () if is_definition else ast.walk(statement):
+            if isinstance(node, ast.Import):
+                names += (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                names += (f"{base}.{alias.name}" for alias in node.names)
+    loaded.update(observer.users_modules(names))
+    for file in loaded:
+        _recall_imports(file)
+
+
 @dataclass(frozen=True)
 class UserCode:
     """Some modules of the user's, and all that importing them loaded.
@@ -138,11 +158,9 @@ class UserCode:
 
     @functools.cached_property
     def keys(self) -> set[str]:
+        for root in self.roots:
+            _recall_imports(root)
         found = observer.closure(self.roots)
-        if not observer.LOADED_BY.keys() >= set(self.roots):
-            # It was imported before anyone watched, so it may have loaded any of these.
-            files = map(observer.file_of, list(sys.modules.values()))
-            found |= {file for file in files if file.startswith(f"{self.home}{os.sep}")}
         for key in found - observer.CONTENTS.keys():
             observer.CONTENTS[key] = observer.present_contents(key)
         return found

@@ -56,7 +56,10 @@ def code_behind(definition: Any) -> UserCode:
     lineage = getattr(upstream or definition, "__mro__", [definition])
     if _is_ours(lineage[0]) or not (file := _file_of(lineage[0])):
         return UserCode(())
-    roots = dict.fromkeys([file, *REGISTERED_BY.get(definition, ())])
+    importers = REGISTERED_BY.get(definition, [])
+    # A script that imports a plugin and then launches it is no part of it, since jobs never run it.
+    named = [n for n, path in enumerate(importers) if path in {p.file for p in PLUGINS.values()}]
+    roots = dict.fromkeys([file, *(importers[: named[-1] + 1] if named else importers)])
     others = _method_names(upstream) - {base.__name__ for base in lineage}
     return UserCode(tuple(roots), frozenset(others))
 

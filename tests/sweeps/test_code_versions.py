@@ -1,9 +1,11 @@
 """Which edits to a user's code are noticed, and for which methods."""
 
+import importlib
 import os
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 from helpers import PLUGIN, TINY, cli, records, write_plugin
@@ -238,3 +240,20 @@ def test_a_forks_methods_are_told_apart(domainbed, tmp_path):
 def test_lora_has_a_new_revision_where_its_results_changed(backbone, is_revised):
     spec = RunSpec("MiniDigits", "ERM", (0,), "paper", {"backbone": backbone, "trainable": "lora"})
     assert ("lora" in Settings.of(spec, Site()).run.code) == is_revised
+
+
+def test_a_script_that_imports_its_plugin_first_gets_the_version_that_jobs_get(tmp_path):
+    (tmp_path / "helper.py").write_text("X = 1")
+    write_plugin(tmp_path / "early.py", "Early", "pass", "import helper")
+    (tmp_path / "script.py").write_text("import early")
+
+    def version(first_import):
+        sys.path.append(str(tmp_path))
+        importlib.import_module(first_import)
+        site = Site(plugins=(str(tmp_path / "early.py"),))
+        return Settings.of(RunSpec("MiniDigits", "Early", (0,), "paper"), site).run.code
+
+    in_a_job = in_child(lambda: version("json"))
+    assert in_child(lambda: version("script")) == in_a_job
+    (tmp_path / "helper.py").write_text("X = 22")
+    assert in_child(lambda: version("script")) != in_a_job

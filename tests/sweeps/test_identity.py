@@ -347,7 +347,7 @@ def images(unpack, tmp_path):
 
 
 def test_a_run_that_waited_while_the_data_was_edited_does_not_train(launch, images, tmp_path):
-    image, aside = next(images.glob("*/0/*")), tmp_path / "aside"
+    image, aside = min(images.glob("*/0/*")), tmp_path / "aside"
     body = f"""
     def after_step(self):
         if self.steps == 2 and not os.path.exists({str(aside)!r}):
@@ -356,7 +356,13 @@ def test_a_run_that_waited_while_the_data_was_edited_does_not_train(launch, imag
     """
     flags = *write_plugin(tmp_path / "mover.py", "Mover", body, "import os"), *ONE, "--steps", 2
     flags += "--datasets", "Folder", "--data_dir", images, "--algorithms", "Mover", "--n_trials", 2
-    flags += "--hparams", {"backbone": "convnet", "image_size": 16}, "--max_parallel", 1
+    flags += (
+        "--hparams",
+        {"backbone": "convnet", "image_size": 16},
+        "--max_parallel",
+        1,
+        "--skip_check",
+    )
     assert "is not what the run" in launch(*flags, "--skip_check", status=1)
     shutil.copy(aside, image)
     launch(*flags)
