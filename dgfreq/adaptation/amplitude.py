@@ -6,6 +6,7 @@ The mean is kept as the image that has this amplitude and zero phase, which serv
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dgfreq.adaptation.base import Adapter
@@ -29,7 +30,7 @@ class Amplitude(Adapter):
     def source_statistics(self, batches: Iterator[Tensor]) -> dict[str, Tensor]:
         parts = [(amplitude_only(self.maps_of(images)).sum(0), len(images)) for images in batches]
         sums, counts = zip(*parts, strict=True)
-        return {"donor": sum(sums) / sum(counts)}
+        return {"donor": torch.stack(sums).sum(0) / sum(counts)}
 
     def predict(self, images: Tensor) -> Tensor:
         cycles = int(self.settings["beta"] * min(images.shape[2:]))

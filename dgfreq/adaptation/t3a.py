@@ -24,7 +24,7 @@ class T3A(Adapter):
         self.register_buffer("supports", rows)
         self.register_buffer("settled", torch.zeros_like(rows))  # The sums of those that stay.
 
-    def _head_and_input(self, images: Tensor) -> tuple[nn.Module, Tensor]:
+    def _head_and_input(self, images: Tensor) -> tuple[nn.Linear, Tensor]:
         """The linear layer that gives the model's logits, and the features that it got."""
         calls = []
         layers = [module for module in self.model.modules() if isinstance(module, nn.Linear)]

@@ -127,7 +127,7 @@ class DerivedRuns:
         """Enter the runs into the sweep first, so that `prune` keeps their members meanwhile."""
         firsts = {run.derived_from[0] for run in self.planned.values()}
         launches = [launch for launch in self.manifest.launches if firsts & set(launch.runs)]
-        sites = {}
+        sites: dict[str, Site] = {}
         for launch, its in zip(launches, sites_of(self.root, launches, site), strict=True):
             its = msgspec.structs.replace(its, plugins=(*its.plugins, *plugins))
             sites |= dict.fromkeys(launch.runs, its)
