@@ -87,9 +87,8 @@ def train_run(
         today = today.with_data(data, splits)
         if expected and fingerprint != splits.fingerprint:
             raise UserError(
-                f"The data in {site.data_dir} is not what the run in {path} "
-                f"{'started on' if stored else 'was planned with'}. Restore that data, or choose "
-                "another --output_dir."
+                f"The run in {path} {'started' if stored else 'was planned'} on other data than "
+                f"{site.data_dir} holds now. Restore that data, or choose another --output_dir."
             )
         if planned and (piece := today.renamed_classes(planned.run)):
             raise UserError(f"The {piece} changed after this run was launched. Launch again.")

@@ -203,7 +203,7 @@ def test_a_run_must_read_what_the_sweeps_other_runs_have_read(launch, tmp_path):
             os.system("echo 2 > {weight}")
     """
     flags = *ONE_SEED, *write_plugin(tmp_path / "fickle.py", "Fickle", body, HEAD), "--n_trials", 2
-    errors = launch(*flags, "--algorithms", "Fickle", "--max_parallel", 1, status=1)
+    errors = launch(*flags, "--algorithms", "Fickle", "--max_parallel", 1, "--skip_check", status=1)
     assert "The code of Fickle changed after this run was launched" in errors
 
 

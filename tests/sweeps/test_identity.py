@@ -363,7 +363,7 @@ def test_a_run_that_waited_while_the_data_was_edited_does_not_train(launch, imag
         1,
         "--skip_check",
     )
-    assert "is not what the run" in launch(*flags, status=1)
+    assert "was planned on other data" in launch(*flags, status=1)
     shutil.copy(aside, image)
     launch(*flags)
     assert (
