@@ -171,7 +171,7 @@ def _note_import(names: Iterable[str], frame: FrameType) -> None:
     """A module that is loaded already is not run again, so no audit event tells of this import."""
     for file in users_modules(names):
         _note(file, frame)
-    for callback in AFTER_IMPORT:
+    for callback in () if _watchers else AFTER_IMPORT:  # A run has loaded its plugins already.
         callback()
 
 

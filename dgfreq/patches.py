@@ -50,18 +50,20 @@ def _state_of(owner: Any) -> dict[str, Any]:
 
 
 def _watched_modules() -> Iterator[ModuleType]:
+    """Those that have finished loading since the last call."""
     for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and module not in _modules:
+        if not isinstance(module, ModuleType) or module in _modules:
+            continue
+        if not getattr(vars(module).get("__spec__"), "_initializing", False):
+            _modules.add(module)
             is_ours = name.startswith("dgfreq.") and not _UNWATCHED.match(name)
-            is_loading = getattr(vars(module).get("__spec__"), "_initializing", False)
-            if (is_ours or is_users(file_of(module))) and not is_loading:
+            if is_ours or is_users(file_of(module)):
                 yield module
 
 
 def remember_new_modules() -> None:
     """Call it between a module's import and the importer's next statement."""
     for module in _watched_modules():
-        _modules.add(module)
         classes = (value for value in vars(module).values() if isinstance(value, type))
         for owner in (module, *(cls for cls in classes if cls.__module__ == module.__name__)):
             _states[owner] = _state_of(owner)

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["OMP_NUM_THREADS"] = "1"  # Before the workers start, and load their BLAS.
     config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --cuda")
     if not config.getoption("cuda"):
         # The others expect exact repeats, and fork after training in their own process.
@@ -48,7 +49,6 @@ def pytest_runtest_makereport(item):
 def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DGFREQ_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 

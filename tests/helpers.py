@@ -142,7 +142,7 @@ def stop_at(monkeypatch, *steps):
 
 
 # The built-in methods that train.
-OWN = [
+BUILT_IN_METHODS = [
     n
     for n in ALGORITHMS.names()
     if ALGORITHMS.get(n).__module__.startswith("dgfreq.algorithms") and ALGORITHMS.get(n).TRAINS

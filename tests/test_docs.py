@@ -40,6 +40,7 @@ def run_page(page, folder, **variables):
         assert done.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_quick_start_runs_as_written(tmp_path):
     run_page(ROOT / "docs" / "quick-start.md", tmp_path)
     assert (tmp_path / "first_sweep" / "analysis" / "bands.png").exists()
@@ -54,6 +55,7 @@ def test_a_spreadsheet_becomes_a_table_of_macro_f1_by_site(tmp_path, capfd):
     assert re.search(table, capfd.readouterr().out, re.S)
 
 
+@pytest.mark.slow
 def test_the_tutorial_gives_a_page_a_rebuttal_and_a_bundle_that_repeats(tmp_path):
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         lacking("latex", "needs pdflatex and pdftotext")
@@ -85,6 +87,7 @@ def test_the_tutorial_gives_a_page_a_rebuttal_and_a_bundle_that_repeats(tmp_path
         assert cli("leaderboard", "--input_dir", bundle / folder).stdout == table
 
 
+@pytest.mark.slow
 def test_both_examples_work_in_a_sweep_and_its_leaderboard(tmp_path):
     flags = "--datasets TintedDigits --algorithms RandomBlur --n_hparams 2 --n_trials 1 --steps 40"
     flags += " --test_envs 0 --single_test_envs"

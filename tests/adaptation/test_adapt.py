@@ -49,6 +49,7 @@ def sweep(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_each_is_a_row_that_says_what_it_has_seen(sweep, call):
     text = call("leaderboard", "--input_dir", sweep, "--tables", "accuracy", "differences")
     assert "(a) Has seen unlabelled target images, in shuffled batches of 5." in text
@@ -94,6 +95,7 @@ def test_after_pruning_a_fresh_model_gives_the_stored_predictions(sweep, method,
     np.testing.assert_allclose(confidence, expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_plugin_adapts_a_plugins_runs_and_its_edit_supersedes_the_row(tmp_path):
     method = write_plugin(tmp_path / "method.py", "Mine", "pass")
     flags = ("--plugin", PLUGIN, *method, "--algorithms", "Mine", "--n_hparams", 1)

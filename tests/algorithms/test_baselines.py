@@ -26,6 +26,7 @@ def seen_by_network(algorithm, batch):
 
 
 @pytest.mark.parametrize("cls", STATISTICS)
+@pytest.mark.slow
 def test_statistics_layers_act_only_in_training(cls, batch):
     images, plain = batch[0], make(A.ERM)
     assert_close(make(cls, **{STATISTICS[cls]: 0.0}).predict(images), plain.predict(images))

@@ -17,6 +17,7 @@ from dgfreq.files import cache_folder
 CLIP = "vit_base_patch16_clip_224.openai"
 
 
+@pytest.mark.slow
 def test_zero_shot_gives_open_clips_logits(call, unpack, tmp_path):
     import open_clip
 
@@ -52,6 +53,7 @@ def test_zero_shot_gives_open_clips_logits(call, unpack, tmp_path):
 
 
 @pytest.mark.parametrize("backbone", ["vit_tiny_patch16_224", "vit_small_patch14_dinov2"])
+@pytest.mark.slow
 def test_lora_trains_its_own_weights_and_the_head_alone(call, tmp_path, backbone):
     hparams = {"backbone": backbone, "pretrained": False, "trainable": "lora", "batch_size": 2}
     flags = ("--plugin", PLUGIN, "--dataset", "Tiny", "--steps", 3, "--save_model_every_checkpoint")

@@ -41,6 +41,7 @@ def method(tmp_path):
         "super().update(minibatches); super().update(minibatches)",
     ],
 )
+@pytest.mark.slow
 def test_each_step_is_counted_once(call, method, tmp_path, ending):
     body = f"""
     calls = total = 0
@@ -97,6 +98,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_an_optimiser_is_found_wherever_it_is_kept(call, method, tmp_path, monkeypatch, place):
     build, update = PLACES[place]
     header = "from torch.nn.functional import cross_entropy\nKEPT = {}"
@@ -129,6 +131,7 @@ def test_a_state_saved_when_our_optimiser_held_everything_still_loads():
         assert torch.equal(moments["exp_avg"], old.state[parameter]["exp_avg"])
 
 
+@pytest.mark.slow
 def test_an_optimiser_of_images_is_left_alone_and_one_that_no_schedule_reaches_is_refused(
     call, method, tmp_path
 ):
@@ -172,6 +175,7 @@ def test_a_position_in_minibatches_is_always_the_same_domain():
         ("update", "{'loss': loss}", "weights are the same after 6 steps"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_one_line_that_names_it(call, method, tmp_path, function, result, message):
     starts = {
         "losses": "def losses(self, images, labels):",
@@ -193,6 +197,7 @@ def test_a_mean_over_an_empty_domain_is_named_as_the_cause(call, method, tmp_pat
     assert "Skip the empty pairs" in error
 
 
+@pytest.mark.slow
 def test_a_gradient_that_was_flattened_and_put_back_gives_the_same_step(call, method, tmp_path):
     body = """
     def update(self, minibatches, unlabeled=None):

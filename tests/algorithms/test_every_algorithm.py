@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICES, OWN, assert_same_run, records
+from helpers import BUILT_IN_METHODS, DEVICES, assert_same_run, records
 
 import dgfreq
 from dgfreq.augment.pipeline import prepare
@@ -16,7 +16,7 @@ from dgfreq.training.experiment import Experiment
 
 # A short run needs a short fit, and 16 px digits have little above the usual radius.
 SHORT = {"CDES": {"cdes_fit_steps": 20}, "HARS": {"hars_cutoff": 0.125}}
-CASES = [(name, SHORT.get(name, {})) for name in OWN] + [
+CASES = [(name, SHORT.get(name, {})) for name in BUILT_IN_METHODS] + [
     ("CDES", {"cdes_fit_steps": 20, "cdes_variant": "scr"}),
     ("APR", {"apr_variant": "sp"}),
     ("ERM", {"swad": True}),
@@ -37,6 +37,7 @@ def digits(unpack, tmp_path_factory):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "own"), CASES, ids=str)
+@pytest.mark.slow
 def test_it_learns_resumes_and_reloads(call, digits, tmp_path, monkeypatch, name, own, device):
     hparams = {
         "image_size": 16,

@@ -216,6 +216,7 @@ def test_cirls_masker_learns_and_masks_only_after_the_ramp(batch):
 
 
 @pytest.mark.parametrize("name", ["FDA", "PASTA", "HybridAugment", "AFA", "CIRL"])
+@pytest.mark.slow
 def test_each_trains_a_transformer_and_stores_only_its_network(call, tmp_path, name):
     hparams = {"backbone": "test_vit", "pretrained": False, "image_size": 32, "batch_size": 4}
     hparams |= {"probe_steps": 1, "swad": True}

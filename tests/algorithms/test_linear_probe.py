@@ -80,6 +80,7 @@ def test_features_are_computed_again_only_if_they_would_differ(probe):
 
 
 @pytest.mark.parametrize("present", [[0, 1, 2, 3], [1, 3], [0, 2, 3]])
+@pytest.mark.slow
 def test_two_classes_and_absent_ones_get_scikit_learns_probabilities(present):
     hparams = {"backbone": "convnet", "pretrained": False, "class_balanced": True}
     method = LinearProbe((3, 16, 16), 4, 1, hparams)

@@ -69,6 +69,7 @@ def torch_schedule(steps, warmup, make):
 
 @pytest.mark.parametrize("plugin", [False, True])
 @pytest.mark.parametrize("kind", ["cosine", "paper"])
+@pytest.mark.slow
 def test_the_schedule_scales_each_groups_own_rate(
     call, tmp_path, monkeypatch, rates, own_loop, plugin, kind
 ):
@@ -130,6 +131,7 @@ def changed(run, steps):
 
 
 @pytest.mark.parametrize(("algorithm", "optimizer"), [("ERM", "sgd"), ("PhaMa", "adam")])
+@pytest.mark.slow
 def test_the_probe_trains_the_head_alone_and_then_everything(algorithm, optimizer, rates):
     run = experiment(
         algorithm,
@@ -169,6 +171,7 @@ def test_what_would_be_ignored_is_refused(call, tmp_path, own_loop, plugin, hpar
     assert not (tmp_path / "run.json").exists()
 
 
+@pytest.mark.slow
 def test_a_methods_own_schedule_is_kept_or_refused(call, tmp_path, rates):
     body = "def after_step(self):\n    self.optimizer.param_groups[0]['lr'] /= 2"
     flags = *TINY, *write_plugin(tmp_path / "halving.py", "Halving", body), "--algorithm", "Halving"
@@ -225,6 +228,7 @@ def test_dropout_acts_in_training_alone():
     assert not torch.equal(featurizer(images), featurizer(images))
 
 
+@pytest.mark.slow
 def test_bfloat16_reaches_the_backbone_and_no_further(call, tmp_path):
     body = """
     def losses(self, images, labels):

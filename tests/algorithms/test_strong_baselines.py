@@ -140,6 +140,7 @@ torch.save([weight.data for weight in average.network_sma], sys.argv[1])
 
 
 @pytest.mark.parametrize("oracle", ["formula", "authors"])
+@pytest.mark.slow
 def test_sma_reports_the_mean_and_trains_on_without_it(call, tmp_path, oracle):
     if oracle == "authors" and not (path := os.environ.get("EOA_PATH")):
         lacking("peers", "needs a checkout of salesforce/ensemble-of-averages in EOA_PATH")
@@ -165,6 +166,7 @@ def test_sma_reports_the_mean_and_trains_on_without_it(call, tmp_path, oracle):
 
 @pytest.mark.parametrize("average", [{"swad": True}, {"sma": True, "sma_start": 2}], ids=str)
 @pytest.mark.parametrize("name", ["MIRO", "SAM", "SAGM"])
+@pytest.mark.slow
 def test_each_works_with_both_averages(call, tmp_path, name, average):
     flags = (*TRAIN, "--algorithm", name, "--checkpoint_freq", 3, "--hparams")
     hparams = {"backbone": "convnet", "batch_size": 4}

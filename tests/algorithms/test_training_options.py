@@ -99,6 +99,7 @@ def test_torchvisions_policies_follow_the_usual_augmentation(name, kind):
     assert_close(off, experiment(augmentation="none").minibatches(3))
 
 
+@pytest.mark.slow
 def test_a_plugins_augmentation_resumes_and_its_edits_count(call, tmp_path, monkeypatch):
     header = """
     from dgfreq.augment.policies import Transform

@@ -134,6 +134,7 @@ def test_hog_matches_scikit_image(few, photos):
     assert_close(ramp, torch.tensor([0.5] + [0.0] * 8).expand(36, 9))
 
 
+@pytest.mark.slow
 def test_band_accuracy_with_every_cell_is_the_clean_accuracy(model, few):
     clean = (copy.deepcopy(model).eval()(few[0]).argmax(1) == few[1]).double().mean().item()
     table = analysis.band_accuracy(model, *few, radii=[23], range_mode="none")
@@ -176,6 +177,7 @@ DIAGNOSTICS = {
 
 
 @pytest.mark.parametrize("name", DIAGNOSTICS)
+@pytest.mark.slow
 def test_batch_size_changes_nothing_and_the_model_is_left_alone(model, few, name):
     ours = ERM((3, 32, 32), 10, 1, {"backbone": "resnet20", "pretrained": False}).network
     for network in (model, ours):
@@ -296,6 +298,7 @@ def test_rank_correlation():
     assert np.isnan(analysis.rank_correlation(range(4), range(4))[1])
 
 
+@pytest.mark.slow
 def test_shortcuts_finds_a_pattern_in_one_class_and_none_in_a_control(cifar):
     waves = [(3, 9), (11, -4)]
     pattern = sum(2 * fourier_basis(32, 32, *wave).float() for wave in waves)
@@ -314,6 +317,7 @@ def test_shortcuts_finds_a_pattern_in_one_class_and_none_in_a_control(cifar):
     assert len(control) == 10 and not control["shortcut"].any()
 
 
+@pytest.mark.slow
 def test_the_strokes_of_digits_are_no_shortcut():
     data, rows = MiniDigits().load(), np.random.default_rng(0).permutation(900)
     images = prepare(*data.images.fetch(rows), 32, torch.device("cpu"))
@@ -359,6 +363,7 @@ def test_a_model_that_guesses_has_no_band(few):
     assert analysis.critical_band(small_network(), *few)["centre"].isna().all()
 
 
+@pytest.mark.slow
 def test_a_sparing_heat_map_agrees_with_the_whole_one(model, few):
     whole = analysis.fourier_heatmap(model, *few, stride=2, epsilon=8)
     sparing = analysis.fourier_heatmap(model, *few, stride=2, epsilon=8, sparing=True)
@@ -376,6 +381,7 @@ def test_grad_cam_takes_a_layer_that_has_positions_and_gradients(few, backbone, 
     assert_close(maps, analysis.grad_cam(network, few[0][:8], layer=name))
 
 
+@pytest.mark.slow
 def test_the_diagnostics_find_a_planted_band(cifar):
     """Each class gets a wave of its own direction, all at about 11 cycles per image."""
     angles = np.pi * np.arange(10) / 10

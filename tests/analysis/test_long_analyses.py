@@ -15,6 +15,7 @@ ONE = (*TINY, "--n_trials", 1, "--test_envs", 0)
 TRAIN = ("train", "--plugin", PLUGIN, "--dataset", "Tiny")
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_diagnostic_in_the_middle_of_its_work(call, tmp_path):
     call(*TRAIN, "--output_dir", tmp_path)
     (plugin := tmp_path / "endless.py").write_text(

@@ -72,6 +72,7 @@ def findings(name, *tables):
     return claims + [item for item in items if isinstance(item, str)]
 
 
+@pytest.mark.slow
 def test_a_method_that_relies_on_fine_detail_differs_and_a_twin_does_not(grey):
     images, labels = (part[:40] for part in grey)
     side, tables = images.shape[-1], []
@@ -100,6 +101,7 @@ def test_the_radius_at_which_accuracy_climbs_is_named_unless_the_model_guesses(g
     assert not findings("bands", about(guessing, images=len(images), clean_accuracy=clean))
 
 
+@pytest.mark.slow
 def test_the_critical_band_is_found_on_the_authors_scale_and_never_beyond_it(grey):
     images, labels = (part[:40] for part in grey)
     side = images.shape[-1]
@@ -128,6 +130,7 @@ class WithShortcut(nn.Module):
         return self.honest(images) + 40 * (strength - 0.5)[:, None] * torch.eye(4)[2]
 
 
+@pytest.mark.slow
 def test_a_planted_pattern_is_a_shortcut_and_a_mask_that_would_show_the_object_is_none(grey):
     images, labels = grey
     side = images.shape[-1]
@@ -153,6 +156,7 @@ def given(table, algorithm, images):
     return about(table, algorithm, images=len(images), labels="folders")
 
 
+@pytest.mark.slow
 def test_each_cue_is_named_for_the_model_that_relies_on_it(coloured):
     images, labels = (part[:32] for part in coloured)
     tint = torch.tensor([[1.0, -1, 0], [0, 1, -1]])[:, :, None, None].expand(2, *images.shape[1:])
@@ -169,6 +173,7 @@ def test_each_cue_is_named_for_the_model_that_relies_on_it(coloured):
     assert not findings("suppression", baseline, given(tables[0], "Twin", images))
 
 
+@pytest.mark.slow
 def test_a_model_of_fine_detail_is_named_as_frail_under_corruptions_and_waves(grey):
     pytest.importorskip("imagecorruptions")
     images, labels = (part[:60] for part in grey)

@@ -175,6 +175,7 @@ def test_an_identity_filter_without_noise_only_stretches(cifar, monkeypatch):
     assert_close(spectral_filter.transform(images, 10, rng), to_range(images))
 
 
+@pytest.mark.slow
 def test_a_fitted_filter_adds_a_peak_and_keeps_the_low_band(cifar):
     images, rng = cifar["train"][0], torch.Generator().manual_seed(0)
     spectral_filter = cdes.SpectralFilter((3, 32, 32), rng)

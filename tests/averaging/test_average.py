@@ -35,6 +35,7 @@ def sweep(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_weights_are_the_mean_of_the_members(sweep):
     for method in ("weights", "greedy"):
         (folder,) = averages(sweep, method)
@@ -44,6 +45,7 @@ def test_weights_are_the_mean_of_the_members(sweep):
         assert_close(weights(folder, "selected"), mean)
 
 
+@pytest.mark.slow
 def test_a_greedy_average_validates_no_worse_than_the_best_run(sweep):
     (folder,) = averages(sweep, "greedy")
     best = [
@@ -67,6 +69,7 @@ def test_an_ensemble_gives_the_mean_of_the_logits(sweep):
     assert_close(dgfreq.load(folder)(images), logits.mean(0))
 
 
+@pytest.mark.slow
 def test_each_is_a_row_with_diagnostics(sweep, call):
     rows = [
         line for line in call("leaderboard", "--input_dir", sweep).splitlines() if "ERM" in line
@@ -79,6 +82,7 @@ def test_each_is_a_row_with_diagnostics(sweep, call):
     assert all(f"ERM + {name}" in page for name in ("weight average", "greedy", "ensemble"))
 
 
+@pytest.mark.slow
 def test_more_draws_replace_the_average_and_a_launch_leaves_it_alone(sweep, tmp_path):
     root = shutil.copytree(sweep, tmp_path / "copy")
     (old,) = averages(root, "weights")
@@ -90,12 +94,14 @@ def test_more_draws_replace_the_average_and_a_launch_leaves_it_alone(sweep, tmp_
     assert sweep_status(root)["counts"]["done"] == 4
 
 
+@pytest.mark.slow
 def test_runs_from_different_starts_are_not_averaged(tmp_path):
     cli("sweep", *LAUNCH, "--n_hparams", 2, "--hparams", HPARAMS, "--output_dir", tmp_path)
     assert "shared_start" in cli("average", "--input_dir", tmp_path, status=1).stderr
     assert len(run_folders(tmp_path)) == 2
 
 
+@pytest.mark.slow
 def test_an_average_of_an_unfinished_search_is_marked(sweep, tmp_path):
     root = shutil.copytree(sweep, tmp_path / "copy")
     (folder,) = averages(root, "weights")

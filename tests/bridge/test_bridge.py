@@ -31,6 +31,7 @@ ADRMX URM
 """.split()
 
 
+@pytest.mark.slow
 def test_without_a_checkout_the_message_says_how_to_get_one(tmp_path):
     env = {k: v for k, v in os.environ.items() if k not in ("DOMAINBED_PATH", "PYTHONPATH")}
     for command in (("train", "--algorithm", "DANN"), ("bridge", "train")):

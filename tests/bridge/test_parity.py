@@ -103,6 +103,7 @@ def with_fixed_weights(*modules):
     [(name, size) for name in ("ERM", "CORAL") for size in (28, 32)]
     + [("DANN", 28), ("MLDG", 28), ("Fish", 28)],
 )
+@pytest.mark.slow
 def test_updates(assert_theirs, cifar, name, size):
     """What four updates log, and the logits after them. Float64 keeps Adam's rounding out."""
     images, labels = cifar["train"][0][:28, :, :size, :size].double(), cifar["train"][1][:28]

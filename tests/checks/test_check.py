@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import OWN, ROOT, TINY, cli, write_plugin
+from helpers import BUILT_IN_METHODS, ROOT, TINY, cli, write_plugin
 
 from dgfreq.checks import training
 from dgfreq.registry import ALGORITHMS
@@ -35,6 +35,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("name", CAUSES)
+@pytest.mark.slow
 def test_it_names_the_cause_and_its_line(call, monkeypatch, name):
     monkeypatch.setattr(training, "_MOST_STEPS", 60)
     error = call("check", "--plugin", PLANTED, "--algorithm", name, *SMALL, status=1)
@@ -46,7 +47,7 @@ def test_it_names_the_cause_and_its_line(call, monkeypatch, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*OWN, "ZeroShot"])
+@pytest.mark.parametrize("name", [*BUILT_IN_METHODS, "ZeroShot"])
 def test_every_built_in_method_passes(call, name):
     flags = () if name in ("ERM", "HARS", "AFA", "ZeroShot") else SMALL  # The smaller is quicker.
     assert call("check", "--algorithm", name, *flags).count("ok  ") == 7

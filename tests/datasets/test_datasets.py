@@ -133,6 +133,7 @@ def test_images_decode_as_a_viewer_shows_them(photos, tmp_path):
         assert np.abs(pixels - np.asarray(shown.convert("RGB"))).max() <= 2, name
 
 
+@pytest.mark.slow
 def test_the_cache_follows_the_files(pacs, clean, call, tmp_path):
     hparams = {"image_size": 16, "backbone": "convnet", "batch_size": 2}
     flags = (
@@ -161,6 +162,7 @@ def test_a_photograph_of_the_usual_size_keeps_every_pixel(photos, tmp_path):
     assert np.array_equal(decode(path, 336).pixels, np.asarray(Image.open(path)))
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_share_one_cache_and_write_no_data(pacs, tmp_path):
     before, env = (
         set(pacs.parent.rglob("*")),
@@ -188,6 +190,7 @@ def test_a_dataset_too_large_for_the_cache_streams_the_same_pixels(unpack, clean
     ("folder", "lists"),
     [("PACS", "PACS_splits"), ("pacs/images", "pacs/splits"), ("kfold", "splits")],
 )
+@pytest.mark.slow
 def test_pacs_layouts_and_official_lists(unpack, pacs, clean, folder, lists):
     data_dir = pacs.parent
     os.renames(pacs, data_dir / folder)
@@ -226,6 +229,7 @@ def test_lists_as_people_save_them(tmp_path):
         (D.DigitsDG, "digits_dg", "mnist,mnist_m,svhn,syn", True),
     ],
 )
+@pytest.mark.slow
 def test_other_layouts(pacs, clean, cls, folder, domains, split):
     for old, new in zip(sorted(pacs.iterdir()), domains.split(","), strict=True):
         for number, path in enumerate(sorted(old.glob("*/*"))):
@@ -263,6 +267,7 @@ def cifar_dir(unpack):
 
 
 @pytest.mark.parametrize("kind", ["py", "bin", "archive"])
+@pytest.mark.slow
 def test_cifar_batches_give_what_the_folders_give(cifar_dir, tmp_path, kind):
     data = load(cifar_dir, D.CIFAR10)
     (folder := tmp_path / "src" / f"cifar-10-batches-{'bin' if kind == 'bin' else 'py'}").mkdir(
@@ -300,6 +305,7 @@ def test_a_cifar_pickle_runs_nothing(tmp_path):
     assert not (tmp_path / "planted").exists()
 
 
+@pytest.mark.slow
 def test_cifar_c_and_bands_are_test_sets_only(cifar_dir, tmp_path, call):
     (tmp_path / "cifar10").symlink_to(cifar_dir / "cifar10")
     clean = load(tmp_path, D.CIFAR10)
@@ -355,6 +361,7 @@ def test_hars_dataset(cifar_dir):
 
 
 @pytest.mark.parametrize("cls", [D.CIFAR10WCR, D.CIFAR10SCR])
+@pytest.mark.slow
 def test_cdes_datasets_change_only_the_high_band_of_both_sets(cifar_dir, cls, monkeypatch):
     fitted, fit = [], constructions.cdes.SpectralFilter.fit_step
     monkeypatch.setattr(

@@ -123,6 +123,7 @@ def pacs_flags(data_dir, *urls):
     return flags + [word for url in urls for word in ("--url", url)]
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_resume_is_read_from_the_start(call, server, tmp_path):
     server.flaky = True
     call(*pacs_flags(tmp_path, f"{server.url}/no-range"), status=1)
@@ -137,6 +138,7 @@ def test_a_stalled_server_is_given_up(call, server, tmp_path, monkeypatch):
     assert "the server sent nothing for 0.3 s" in message
 
 
+@pytest.mark.slow
 def test_a_whole_download_with_other_counts_is_not_fetched_twice(call, server, tmp_path):
     flags = ("download", "PACS", "--data_dir", tmp_path, "--url", f"{server.url}/good")
     assert "download is kept" in call(*flags, status=1)
@@ -168,6 +170,7 @@ def parquet(paths, columns):
 
 
 @pytest.mark.parametrize("names", ["in the image", "in a column", "lost"])
+@pytest.mark.slow
 def test_hugging_face_is_the_second_source(call, server, unpack, tmp_path, monkeypatch, names):
     def columns(path):
         image = {"bytes": path.read_bytes(), "path": path.name if names == "in the image" else None}

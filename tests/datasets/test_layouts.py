@@ -283,6 +283,7 @@ def test_leaks_and_missing_classes_in_arrays(photos):
 
 
 @pytest.mark.parametrize("cls", [D.CIFAR10, D.CIFAR10HARS, D.FilteredCIFAR10])
+@pytest.mark.slow
 def test_cifar_and_its_derivatives_have_no_caveat(unpack, cls):
     assert split(unpack("cifar10_sample"), 0, cls=cls)[2].caveats == {}
 

@@ -98,6 +98,7 @@ def assert_domainbeds_splits(dataset, data):
 
 
 @pytest.mark.parametrize("names", ["made up", "real"])
+@pytest.mark.slow
 def test_vlcs_is_split_as_in_domainbed_and_its_truncated_file_is_read(photos, tmp_path, names):
     files = named_in(real_lists("vlcs/*")) if names == "real" else made_up(VLCS, VLCS_CLASSES)
     put(tmp_path / "VLCS", files)
@@ -114,6 +115,7 @@ def test_vlcs_is_split_as_in_domainbed_and_its_truncated_file_is_read(photos, tm
 
 
 @pytest.mark.parametrize("names", ["made up", "real"])
+@pytest.mark.slow
 def test_terra_incognita_in_both_versions(tmp_path, names):
     files = named_in(real_lists("terra/*")) if names == "real" else made_up(TERRA, TERRA_CLASSES)
     root = put(tmp_path / "terra_incognita", files)

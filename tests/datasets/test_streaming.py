@@ -75,6 +75,7 @@ def test_the_room_holds_the_slowest_images_first_and_then_others(folder, monkeyp
     assert 10 < decoded[~large].sum() < (~large).sum()
 
 
+@pytest.mark.slow
 def test_a_run_decodes_ahead_and_equals_the_cached_run(call, folder, tmp_path, monkeypatch):
     flags = "train", "--dataset", "Folder", "--data_dir", folder, "--allow_partial_data"
     flags += "--steps", 6, "--hparams", {"image_size": 16, "backbone": "convnet", "batch_size": 4}

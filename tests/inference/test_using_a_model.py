@@ -43,6 +43,7 @@ def evaluate(call, run, folder, *flags):
     return json.loads(call("evaluate", run, *flags))
 
 
+@pytest.mark.slow
 def test_export_without_room_gives_a_message_and_leaves_nothing(call, trained, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -104,6 +105,7 @@ def test_some_of_a_models_classes_give_both_figures_each_named(call, trained, tm
     assert "Among all 7 classes" in text and "Among the 3 present" in text
 
 
+@pytest.mark.slow
 def test_a_map_gives_coarser_numbered_or_renamed_folders_their_classes(call, trained, tmp_path):
     run, names = trained / "run", dgfreq.load(trained / "run").classes
     for domain, spelling in (("photo", "hound"), ("sketch", "dog")):
@@ -228,6 +230,7 @@ def test_a_checkpoint_without_names_takes_them_from_its_data(call, trained, tmp_
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_export_gives_the_same_logits(call, tmp_path, hparams):
     call(*TINY, "--hparams", SMALL | hparams, "--output_dir", tmp_path / "run")
     call("export", tmp_path / "run", "--checkpoint", "last", "--output_dir", tmp_path / "out")
@@ -247,6 +250,7 @@ def test_export_gives_the_same_logits(call, tmp_path, hparams):
         ({}, "def predict(self, x):\n    return self.network(x.flip(3))", "code of its own"),
     ],
 )
+@pytest.mark.slow
 def test_what_timm_cannot_express_is_refused(call, tmp_path, hparams, body, message):
     flags = "--hparams", SMALL | {"backbone": "test_resnet"} | hparams, "--steps", 1
     if body:
@@ -300,6 +304,7 @@ def test_a_failing_callback_is_dropped(call, tmp_path, monkeypatch):
     assert out.count("Offline failed") == 1 and (tmp_path / "done").exists()
 
 
+@pytest.mark.slow
 def test_a_plugins_callback_is_called_in_a_sweep_and_is_no_part_of_the_experiment(call, tmp_path):
     (plugin := tmp_path / "logger.py").write_text(
         "from dgfreq.registry import CALLBACKS\n"

@@ -254,6 +254,7 @@ def test_latex_compiles(call, hostile, tmp_path):
     assert "100% $a$ \\input{x}" in text
 
 
+@pytest.mark.slow
 def test_the_page_sorts_in_a_browser(call, hostile, tmp_path):
     click = "<script>document.querySelectorAll('thead th')[1].click()</script></body>"
     (tmp_path / "t.html").write_text(call(*hostile, "html").replace("</body>", click))

@@ -107,6 +107,7 @@ def test_latex_is_a_table_to_input_with_the_best_in_bold(call, tmp_path):
     subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_single_sources(call, tmp_path):
     flags = "sweep", "launch", "--plugin", PLUGIN, "--datasets", "Tiny", "--algorithms", "ERM"
     flags += (
@@ -160,6 +161,7 @@ def search(call, tmp_path):
     return tmp_path / "s"
 
 
+@pytest.mark.slow
 def test_names_winners_curves_and_pruning(call, search, tmp_path, monkeypatch):
     table = call("leaderboard", "--input_dir", search, "--tables", "all")
     assert "Ours is AmplitudeMix (mix_eta=0.5)." in table
@@ -213,6 +215,7 @@ def test_names_winners_curves_and_pruning(call, search, tmp_path, monkeypatch):
     assert "nothing to prune" in call(*prune)
 
 
+@pytest.mark.slow
 def test_pruning_empties_superseded_runs_and_keeps_their_records(tmp_path):
     flags = "launch", *TINY, "--algorithms", "Mine", "--n_trials", 1, "--test_envs", 0
     flags += "--hparams", {"backbone": "convnet"}, "--output_dir", tmp_path / "s"

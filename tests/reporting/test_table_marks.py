@@ -145,6 +145,7 @@ def test_a_clean_table_has_no_notes(call, tmp_path):
     assert json.loads(call("leaderboard", *flags))["notes"] == []
 
 
+@pytest.mark.slow
 def test_status_and_the_leaderboard_agree_on_damage(call, tmp_path):
     flags = "--algorithms", "ERM", "--n_trials", 4, "--test_envs", 0, "--output_dir", tmp_path
     cli("sweep", "launch", *TINY, *flags, "--skip_confirmation")
@@ -158,6 +159,7 @@ def test_status_and_the_leaderboard_agree_on_damage(call, tmp_path):
 
 
 @pytest.mark.parametrize("style", ["text", "html"])
+@pytest.mark.slow
 def test_an_ascii_locale(tmp_path, style):
     for trial in range(2):
         write_ours(tmp_path, "名", accuracy=0.6 + trial / 5, trial=trial)

@@ -113,6 +113,7 @@ def test_a_loss_selects_its_lowest_and_gets_a_table_of_its_own(call, tmp_path):
     assert frame["mean"].iloc[1] == best["env0_in_nll"]
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_it_from_a_flag_or_its_file(call, tmp_path):
     (file := tmp_path / "s.toml").write_text(
         'datasets = ["Tiny"]\nalgorithms = ["ERM"]\nn_hparams = 1\nn_trials = 1\nselect_by = "ece"'
@@ -124,6 +125,7 @@ def test_a_sweep_takes_it_from_a_flag_or_its_file(call, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["accuracy", "macro_f1", "ece"])
+@pytest.mark.slow
 def test_swad_watches_the_metric_that_selects(call, tmp_path, monkeypatch, name):
     losses, close = [], Swad.close_segment
     monkeypatch.setattr(Swad, "close_segment", lambda *a: losses.append(a[1]) or close(*a))
@@ -149,6 +151,7 @@ def test_every_rule_chooses_the_draw_by_that_metric(tmp_path, rule):
     assert column(cells(tmp_path, rule=rule, metric="nll"), "A") == {"ERM": "1.500"}
 
 
+@pytest.mark.slow
 def test_given_splits_get_their_worst_group_and_name_each_images_domain(call, study, tmp_path):
     table = pd.read_csv(study.parent / "t.csv")
     table["split"] = table["domain"].map({"mnist": "train", "mnist_m": "val", "usps": "test"})

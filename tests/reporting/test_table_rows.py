@@ -208,6 +208,7 @@ def random_runs(folder, rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_no_result_depends_on_the_names_or_the_order_of_folders(call, tmp_path, seed):
     rng = random.Random(seed)
     sweeps = [random_runs(tmp_path / "made" / str(number), rng) for number in range(3)]

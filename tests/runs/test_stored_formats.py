@@ -26,6 +26,7 @@ def sweep(tmp_path):
     return shutil.copytree(STORED / "version1", tmp_path / "sweep")
 
 
+@pytest.mark.slow
 def test_its_run_is_still_the_one_that_the_command_names(sweep):
     assert sweep_status(sweep)["counts"]["done"] == 1
     flags = *LAUNCH.split(), "--hparams", {"image_size": 16}, "--output_dir", sweep, "--dry_run"
@@ -46,6 +47,7 @@ def test_its_model_still_scores_what_its_record_says(sweep):
 PLUGIN = "def losses(self, images, labels):\n    return super().losses(images.flip(3), labels)"
 
 
+@pytest.mark.slow
 def test_its_unfinished_run_resumes_and_only_corrected_runs_train_again(call, tmp_path):
     """ERM and a plugin with two seeds, of which ERM's second was stopped, and ERM with SWAD."""
     sweep = shutil.copytree(STORED / "version1_unfinished", tmp_path / "sweep")
@@ -80,10 +82,14 @@ def assert_same_cells(sweep, expected, kinds=KINDS):
         for key, values in then[name].groupby(keys):
             found = now.sort_index().loc[[key], name].astype(float)
             assert sorted(found.fillna(-1)) == pytest.approx(sorted(values.fillna(-1))), key
-    assert now["flags"][now["mean"].notna()].tolist() == then["flags"].fillna("").tolist()
+    assert (
+        now["flags"][now["mean"].notna()].tolist()
+        == then["flags"].astype(object).fillna("").tolist()
+    )
 
 
 @pytest.mark.parametrize("name", ["version1", "version1_unfinished", "version2"])
+@pytest.mark.slow
 def test_the_tables_are_those_of_the_release(name):
     assert_same_cells(STORED / name, name)
 
@@ -111,6 +117,7 @@ def test_version_2_models_give_their_logits():
         assert found == pytest.approx(expected[name], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_version_2_sweep_is_continued_and_nothing_is_trained_again(call, version2, tmp_path):
     sweep = tmp_path / "sweep"
     assert "10 done, 0 queued or running, 0 diverged, 2 to do" in call("sweep", *version2)
@@ -131,6 +138,7 @@ def test_a_version_2_sweep_is_continued_and_nothing_is_trained_again(call, versi
     assert now["seeds"].tolist() == [3, 3, 2, 3, 3, 2, 1]
 
 
+@pytest.mark.slow
 def test_an_edit_since_version_2_is_noticed(call, version2, tmp_path):
     plugin = version2[-1]
     plugin.write_text(plugin.read_text().replace("images * self", "images + self"))
@@ -139,6 +147,7 @@ def test_an_edit_since_version_2_is_noticed(call, version2, tmp_path):
     assert "10 done" in call("sweep", *version2, "--dry_run", "--same_code")
 
 
+@pytest.mark.slow
 def test_a_version_1_search_of_a_plugin_is_done(call, tmp_path):
     """Its stored hyperparameters do not say which of them were searched."""
     sweep = shutil.copytree(STORED / "version1_unfinished", tmp_path / "sweep")

@@ -126,6 +126,7 @@ def case(name, changed, main="", **files):
         ),
     ],
 )
+@pytest.mark.slow
 def test_which_edits_change_which_methods(tmp_path, monkeypatch, files, changed):
     def versions(side):
         for name, text in files.items():
@@ -173,6 +174,7 @@ def seeds_by_row(*folders):
     return dict(frame.query("column == 'a'")[["row", "seeds"]].values)
 
 
+@pytest.mark.slow
 def test_what_a_run_reads_later_counts_too(launch, late, tmp_path):
     flags, set_weight, name = late
     launch(*flags)
@@ -194,6 +196,7 @@ def test_what_a_run_reads_later_counts_too(launch, late, tmp_path):
         assert "2 done" in launch(*words[4:], into=tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_a_run_must_read_what_the_sweeps_other_runs_have_read(launch, tmp_path):
     (weight := tmp_path / "weight.txt").write_text("1")
     body = f"""
@@ -207,6 +210,7 @@ def test_a_run_must_read_what_the_sweeps_other_runs_have_read(launch, tmp_path):
     assert "The code of Fickle changed after this run was launched" in errors
 
 
+@pytest.mark.slow
 def test_train_notices_another_value_of_a_variable(tmp_path, monkeypatch):
     body = "def after_step(self):\n    os.environ['LATE']"
     flags = *write_plugin(tmp_path / "late.py", "Late", body, HEAD), "--plugin", PLUGIN

@@ -53,6 +53,7 @@ def reported(root):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_every_tables_models_load_after_prune(searched, call, tmp_path, seed):
     root = shutil.copytree(searched, tmp_path / "sweep")
     winners = {model for model in reported(root) if not model[1].startswith("step")}
@@ -75,6 +76,7 @@ def test_a_search_that_is_not_over_keeps_its_checkpoints(searched, call, tmp_pat
     assert "nothing to prune" in call("sweep", "prune", "--output_dir", root)
 
 
+@pytest.mark.slow
 def test_flags_name_exactly_their_launch(launch, call, gate, tmp_path):
     flags = *TINY, "--algorithms", "Faulty", "--test_envs", 0, "--n_trials", 1, "--retries", 0
     variants = [("--precision", "bf16"), ("--checkpoint_freq", 3, "--precision", "fp32")]
@@ -90,6 +92,7 @@ def test_flags_name_exactly_their_launch(launch, call, gate, tmp_path):
     assert "1 runs: 1 failed" in call("sweep", "status", *sweep, *flags, *variants[1])
 
 
+@pytest.mark.slow
 def test_delete_incomplete_leaves_links_and_the_users_files(launch, call, gate, tmp_path):
     flags = *TINY, "--algorithms", "Faulty", "--test_envs", 0, "--n_trials", 2, "--retries", 0
     launch(*flags, status=1)

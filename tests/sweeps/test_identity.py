@@ -73,6 +73,7 @@ def rows(sweep):
     return sorted(zip(frame["algorithm"], frame["seeds"], strict=True))
 
 
+@pytest.mark.slow
 def test_an_edit_trains_that_method_alone_and_never_shares_a_cell(launch, call, methods, tmp_path):
     flags, sweep = (
         (*TINY, "--plugin", methods, "--algorithms", "First", "Second"),
@@ -96,6 +97,7 @@ def test_an_edit_trains_that_method_alone_and_never_shares_a_cell(launch, call, 
     assert len(read_manifest(sweep).superseded) == 2
 
 
+@pytest.mark.slow
 def test_same_code_keeps_the_runs_and_is_recorded(launch, methods, tmp_path):
     flags, sweep = (*TINY, "--plugin", methods, "--algorithms", "First"), tmp_path / "sweep"
     launch(*flags)
@@ -107,6 +109,7 @@ def test_same_code_keeps_the_runs_and_is_recorded(launch, methods, tmp_path):
     assert [state.vouched for state in read_manifest(sweep).known_code["First"]] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_run_that_waited_through_an_edit_does_not_train(launch, tmp_path):
     body = """
     def after_step(self):
@@ -121,6 +124,7 @@ def test_a_run_that_waited_through_an_edit_does_not_train(launch, tmp_path):
     assert len(run_folders(tmp_path / "sweep")) == 1
 
 
+@pytest.mark.slow
 def test_a_built_in_is_trained_again_only_when_its_revision_rises(launch, monkeypatch):
     launch(*TINY, "--algorithms", "ERM")
     monkeypatch.setattr("dgfreq.training.code.code_version", lambda: "9.9.9")
@@ -130,12 +134,14 @@ def test_a_built_in_is_trained_again_only_when_its_revision_rises(launch, monkey
     assert "1 to do" in launch("--same_code")
 
 
+@pytest.mark.slow
 def test_a_plugin_that_only_patches_counts_for_every_method(launch, tmp_path):
     (patch := tmp_path / "a_patch.py").write_text("import torch\ntorch.set_flush_denormal(True)")
     launch(*TINY, "--algorithms", "ERM")
     assert "1 to do" in launch(*TINY, "--algorithms", "ERM", "--plugin", patch, "--dry_run")
 
 
+@pytest.mark.slow
 def test_spelling_and_what_is_kept_do_not_count(launch, call, tmp_path):
     flags = *TINY, "--algorithms", "ERM", "--n_hparams", 2
     launch(*flags)
@@ -159,6 +165,7 @@ def test_spelling_and_what_is_kept_do_not_count(launch, call, tmp_path):
     assert "lr was 0.001, now 0.002" in call(*train, "--hparams", {"lr": 0.002}, status=1)
 
 
+@pytest.mark.slow
 def test_a_copied_sweep_continues_but_runs_no_code_that_is_not_named(launch, methods, tmp_path):
     launch(*TINY, "--plugin", methods, "--algorithms", "First", "--n_trials", 2, "--steps", 3)
     copy = shutil.copytree(tmp_path / "sweep", tmp_path / "copy")
@@ -179,6 +186,7 @@ def test_a_copied_sweep_continues_but_runs_no_code_that_is_not_named(launch, met
     assert "torch" in read_manifest(copy).libraries
 
 
+@pytest.mark.slow
 def test_flags_override_a_files_plugin_algorithm(launch, methods, tmp_path):
     text = (
         'datasets = ["MiniDigits"]\nalgorithms = ["ERM", "First"]\n[hparams]\nown = 2\nlr = 0.5\n'
@@ -204,6 +212,7 @@ def test_a_run_resumed_under_other_code_is_marked(call, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("same_code", [False, True])
+@pytest.mark.slow
 def test_an_edit_between_two_starts_of_train(call, tmp_path, monkeypatch, same_code):
     name = f"Edited{same_code}"
 
@@ -223,6 +232,7 @@ def test_an_edit_between_two_starts_of_train(call, tmp_path, monkeypatch, same_c
     assert f"ended before the code of {name} changed" in train(3, status=1)
 
 
+@pytest.mark.slow
 def test_precision_is_decided_once_for_a_sweep(launch, tmp_path, monkeypatch):
     def hardware_with(native):
         chosen = lambda wanted, *_: native if wanted == "auto" else wanted  # noqa: E731
@@ -263,6 +273,7 @@ def test_on_a_cluster_the_first_job_decides_the_precision(launch, tmp_path, monk
     assert "2 done" in launch("--precision", "fp32")
 
 
+@pytest.mark.slow
 def test_a_plan_can_be_withdrawn(launch, call, tmp_path, gate):
     sweep = tmp_path / "sweep"
     flags = *TINY, "--algorithms", "Faulty", "--retries", 0
@@ -295,6 +306,7 @@ def test_memory_is_estimated_from_the_largest_draw(tmp_path):
 @pytest.mark.parametrize(
     "flags", [("--n_hparams", 2), ("--protocol", "paper", "--hparams", {"epochs": 1, "swad": True})]
 )
+@pytest.mark.slow
 def test_a_record_describes_the_run_that_was_planned(launch, tmp_path, flags):
     launch(*TINY, "--algorithms", "ERM", *flags)
     planned = read_manifest(tmp_path / "sweep").runs
@@ -304,6 +316,7 @@ def test_a_record_describes_the_run_that_was_planned(launch, tmp_path, flags):
         assert plan.row_id == run.resolved.row_id == run.record.row_id
 
 
+@pytest.mark.slow
 def test_each_run_continues_with_the_plugins_that_it_was_planned_with(launch, tmp_path):
     (patch := tmp_path / "a_patch.py").write_text("import dgfreq.fourier\ndgfreq.fourier.X = 1")
     launch(*TINY, "--algorithms", "ERM")
@@ -315,6 +328,7 @@ def test_each_run_continues_with_the_plugins_that_it_was_planned_with(launch, tm
     assert pieces == [1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_run_continues_as_planned_after_a_default_has_changed(launch, tmp_path, monkeypatch):
     launch(*TINY, "--algorithms", "ERM")
     shutil.rmtree(folder := run_folders(tmp_path / "sweep")[0])
@@ -324,6 +338,7 @@ def test_a_run_continues_as_planned_after_a_default_has_changed(launch, tmp_path
     assert records(folder)[-1]["hparams"]["augmentation"] == "crop_jitter"
 
 
+@pytest.mark.slow
 def test_two_plugins_with_one_file_name_are_both_kept(launch, tmp_path):
     flags = []
     for name in ("Alice", "Bob"):
@@ -346,6 +361,7 @@ def images(unpack, tmp_path):
     return tmp_path / "images"
 
 
+@pytest.mark.slow
 def test_a_run_that_waited_while_the_data_was_edited_does_not_train(launch, images, tmp_path):
     image, aside = min(images.glob("*/0/*")), tmp_path / "aside"
     body = f"""
@@ -399,6 +415,7 @@ def test_dgfreqs_version_covers_all_that_computes(tmp_path):
     assert version() != before
 
 
+@pytest.mark.slow
 def test_the_best_runs_file_repeats_their_precision(launch, call, tmp_path):
     launch(*TINY, "--algorithms", "ERM", "--precision", "fp32")
     assert 'precision = "fp32"' in call("sweep", "best", "--output_dir", tmp_path / "sweep")

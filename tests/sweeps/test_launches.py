@@ -6,6 +6,7 @@ import os
 import sys
 from collections import Counter
 
+import pytest
 import torch
 from helpers import PLUGIN, TINY, cli, results, run_folders
 
@@ -23,6 +24,7 @@ def stop_at_step_3(call, gate, *words):
     (gate / "stop").unlink()
 
 
+@pytest.mark.slow
 def test_deleting_needs_a_yes_and_keeps_to_the_launchs_flags(
     call, counts, tmp_path, gate, monkeypatch
 ):
@@ -55,6 +57,7 @@ def overwrite_the_middle(data):
     return data[:middle] + b"x" * 999 + data[middle + 999 :]
 
 
+@pytest.mark.slow
 def test_damaged_records_are_one_state_and_a_launch_repairs_them(call, counts, tmp_path):
     flags = (*TINY, "--algorithms", "ERM", "--n_trials", 2, "--output_dir", tmp_path)
     call("sweep", "launch", *flags)
@@ -82,6 +85,7 @@ def test_damaged_records_are_one_state_and_a_launch_repairs_them(call, counts, t
     assert counts(tmp_path) == {"done": 6}
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_set_aside_and_its_run_starts_anew(call, counts, tmp_path, gate):
     launch = ("sweep", "launch", *TINY, "--algorithms", "Gated", "--n_trials", 1, "--output_dir")
     stop_at_step_3(call, gate, *launch, tmp_path / "s")
@@ -105,6 +109,7 @@ def test_train_does_not_call_a_damaged_run_finished(call, tmp_path):
     assert results(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_bfloat16_run_does_not_resume_on_a_card_without_it(call, tmp_path, gate, monkeypatch):
     flags = ("sweep", "launch", *ONE, "--algorithms", "Gated", "--precision", "bf16")
     stop_at_step_3(call, gate, *flags, "--output_dir", tmp_path / "s")
@@ -119,6 +124,7 @@ def test_a_bfloat16_run_does_not_resume_on_a_card_without_it(call, tmp_path, gat
     assert str(folder) in message and (folder / "resume.pt").read_bytes() == saved
 
 
+@pytest.mark.slow
 def test_status_in_an_ascii_locale(tmp_path, call, gate):
     call(
         "sweep",

@@ -43,6 +43,7 @@ def test_each_dataset_gets_its_chosen_values():
         plan(Sweep(datasets=["PACS"], hparams={"ERM": {"PASC": {"lr": 1}}}), Site("."))
 
 
+@pytest.mark.slow
 def test_the_plan_estimates_its_time_from_earlier_runs(tmp_path):
     flags = ("launch", "--plugin", PLUGIN, "--datasets", "Tiny", "--algorithms", "ERM")
     flags += ("--test_envs", 0, "--single_test_envs", "--n_hparams", 1, "--output_dir", tmp_path)

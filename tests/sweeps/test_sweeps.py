@@ -65,6 +65,7 @@ def test_an_absurd_sweep_is_refused_at_once():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "sweeps").rglob("*.toml")), ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_shipped_files_are_valid(path, tmp_path):
     if path.parent.name == "profiles":
         flags, no_slurm = ("launch", "--profile", path, "--dry_run"), os.environ | {"PATH": ""}
@@ -90,12 +91,14 @@ def test_shipped_files_are_valid(path, tmp_path):
         ("datasets = ['MiniDigits']\n[grid.Phama]\nlr = [1]", "Did you mean 'PhaMa'"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_file_is_refused_before_anything_starts(tmp_path, text, message):
     (tmp_path / "s.toml").write_text(text)
     assert message in cli("sweep", "launch", "s.toml", status=1, cwd=tmp_path).stderr
     assert not list(tmp_path.glob("sweep_output/*"))
 
 
+@pytest.mark.slow
 def test_the_demo_ends_in_intervals_the_reliance_on_phase_and_a_next_command(tmp_path):
     assert "Plan: 24 runs" in cli("sweep", "launch", "--dry_run", cwd=tmp_path).stdout
     text = cli("sweep", "launch", "--steps", 21, "--test_envs", 1, cwd=tmp_path).stdout
@@ -116,6 +119,7 @@ def test_a_demo_folder_keeps_the_settings_that_it_began_with(call, tmp_path, fir
     assert "1 done, 0 queued or running, 0 diverged, 0 to do" in call(*flags, "--dry_run")
 
 
+@pytest.mark.slow
 def test_launching_again_adds_only_what_is_missing(tmp_path, gate):
     first, moved = tmp_path / "first", tmp_path / "moved here"
     shells = [
@@ -132,6 +136,7 @@ def test_launching_again_adds_only_what_is_missing(tmp_path, gate):
     assert (starts(gate), sweep_status(moved)["counts"]["done"]) == (6, 6)
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancel_and_delete_incomplete(tmp_path, gate):
     flags = (*GATED, "--steps", 60, "--checkpoint_freq", 30, "--max_parallel", 2, "--output_dir")
     whole, cut = tmp_path / "whole", tmp_path / "cut"
@@ -163,6 +168,7 @@ def test_ctrl_c_cancel_and_delete_incomplete(tmp_path, gate):
     assert starts(gate) == 6
 
 
+@pytest.mark.slow
 def test_failures_are_retried_grouped_and_isolated(tmp_path, gate):
     (file := tmp_path / "s.toml").write_text("[grid]\nfault = ['raise', 'kill', 'nan']")
     flags = (
@@ -192,6 +198,7 @@ def test_failures_are_retried_grouped_and_isolated(tmp_path, gate):
     assert sweep_status(tmp_path / "s")["counts"]["done"] == 6
 
 
+@pytest.mark.slow
 def test_other_data_does_not_pass_as_done(tmp_path, unpack):
     flags = (
         *"launch --datasets Folder --algorithms ERM --protocol paper --test_envs 0".split(),
@@ -202,6 +209,7 @@ def test_other_data_does_not_pass_as_done(tmp_path, unpack):
     assert "other Folder data" in cli("sweep", *flags, unpack("digits") / "digits", status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_is_asked_first(tmp_path, gate):
     ours, theirs = pty.openpty()
     os.write(ours, b"n\n")

@@ -24,6 +24,7 @@ TRAIN = ("train", "--plugin", PLUGIN, "--dataset", "Tiny")
 
 
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS"])
+@pytest.mark.slow
 def test_a_given_gpu_is_used_or_the_command_fails(call, tmp_path, monkeypatch, variable):
     monkeypatch.setenv(variable, "GPU-absent")
     for words in (TRAIN, ("sweep", "launch", *ONE, "--algorithms", "ERM")):
@@ -43,6 +44,7 @@ def test_a_card_that_is_too_old_is_found_before_training(monkeypatch):
         hardware.choose_device("auto")
 
 
+@pytest.mark.slow
 def test_a_plugin_runs_only_in_processes_that_will_not_fork(tmp_path):
     (plugin := tmp_path / "eager.py").write_text(
         "import atexit, multiprocessing, os\n"
@@ -126,6 +128,7 @@ def test_a_worker_stays_only_to_save_compiling_and_never_with_a_plugin(tmp_path)
     assert list(map(" ".join, by_process.values())) == without_plugin + with_plugin
 
 
+@pytest.mark.slow
 def test_a_log_hears_from_long_tasks(call, tmp_path, gate, monkeypatch):
     (gate / "closed").touch()
     monkeypatch.setattr(local, "_SILENCE", 0)
@@ -133,6 +136,7 @@ def test_a_log_hears_from_long_tasks(call, tmp_path, gate, monkeypatch):
     assert " of 1 after 0:00:" in text
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_moved_during_a_launch(tmp_path, gate, call, counts):
     (gate / "closed").touch()
     flags = ("launch", *TINY, "--algorithms", "Gated", "--n_trials", 1, "--steps", 60)

@@ -115,6 +115,7 @@ def clusters(tmp_path, monkeypatch):
         ("MaxMemPerLimit", "a", False),
     ],
 )
+@pytest.mark.slow
 def test_only_jobs_that_can_never_start_are_cancelled(
     call, clusters, tmp_path, monkeypatch, reason, partition, stays
 ):
@@ -125,6 +126,7 @@ def test_only_jobs_that_can_never_start_are_cancelled(
 
 
 @pytest.mark.parametrize("way", ["clusters", "M", "SLURM_CLUSTERS", "SBATCH_CLUSTERS"])
+@pytest.mark.slow
 def test_jobs_are_sought_on_their_own_cluster(call, counts, clusters, tmp_path, monkeypatch, way):
     (profile := tmp_path / "p.toml").write_text("" if "_" in way else f'[sbatch]\n{way} = "far"')
     launch = ("sweep", "launch", *ONE, "--algorithms", "ERM", "--profile", profile, "--output_dir")

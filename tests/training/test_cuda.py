@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import OWN, cli, command, records, run_folders, wait_for, weights
+from helpers import BUILT_IN_METHODS, cli, command, records, run_folders, wait_for, weights
 from torch.testing import assert_close
 
 from dgfreq import fourier
@@ -27,7 +27,7 @@ from dgfreq.training.settings import Settings
 
 pytestmark = pytest.mark.cuda
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-REPLAYED = [name for name in OWN if vars(ALGORITHMS.get(name)).get("REPLAYABLE")]
+REPLAYED = [name for name in BUILT_IN_METHODS if vars(ALGORITHMS.get(name)).get("REPLAYABLE")]
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +145,7 @@ def test_a_step_and_an_evaluation_are_the_cpus(pacs):
     assert found[1][1] == pytest.approx(found[0][1], abs=0.02)
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", BUILT_IN_METHODS)
 def test_a_step_does_not_make_the_host_wait(pacs, name):
     run = experiment(pacs, name, "bf16", **{"cdes_fit_steps": 3} if name == "CDES" else {})
     accelerate_updates(run, compiles=False)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    OWN,
+    BUILT_IN_METHODS,
     PLUGIN,
     ROOT,
     TINY,
@@ -35,7 +35,7 @@ from dgfreq.training import acceleration, batches, compiling
 from dgfreq.training.resident import ResidentImages, nearest_store
 
 TRAIN = ("train", "--plugin", PLUGIN, "--dataset", "Tiny", "--precision", "fp32")
-REPLAYED = [name for name in OWN if vars(ALGORITHMS.get(name)).get("REPLAYABLE")]
+REPLAYED = [name for name in BUILT_IN_METHODS if vars(ALGORITHMS.get(name)).get("REPLAYABLE")]
 CPU, META = torch.device("cpu"), torch.device("meta")
 # A first backward pass after compiling would start threads, and then no later test could fork.
 torch.ones((), requires_grad=True).backward()
@@ -65,6 +65,7 @@ def assert_close_runs(first, second, tolerance=1e-4):
     assert losses[0] == pytest.approx(losses[1], abs=10 * tolerance)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_is_the_plain_one_and_resumes_exactly(call, tmp_path, monkeypatch):
     hparams = {"optimizer": "sgd", "lr": 0.01, "batch_size": 4, "resnet_dropout": 0.5}
     # Generating code takes seconds for each block, so two of the four stand for all.
@@ -116,6 +117,7 @@ def no_compiler(*inputs):
 
 
 @pytest.mark.parametrize("broken", [no_compiler, lambda *inputs: 0.99 * batches.augment(*inputs)])
+@pytest.mark.slow
 def test_compiled_augmentation_that_fails_or_differs_gives_way(call, tmp_path, monkeypatch, broken):
     flags = *TRAIN, "--algorithm", "MixStyle", "--steps", 2, "--output_dir"
     call(*flags, tmp_path / "plain")
@@ -176,6 +178,7 @@ def test_hooks_and_copies_keep_working_in_a_compiled_vit(traced):
 
 
 @pytest.mark.parametrize("name", REPLAYED)
+@pytest.mark.slow
 def test_a_graph_gives_the_plain_run(call, tmp_path, monkeypatch, name):
     """Through a probe, a warm-up, a decay and the epochs of a ramp."""
     hparams = {"batch_size": 24, "lr_schedule": "cosine", "warmup_steps": 2, "probe_steps": 1}
@@ -213,6 +216,7 @@ def scaled_loss(folder, name, weight):
         ("ReadsAValue", "1 + images.mean().item()", "Step 1 failed (RuntimeError: operation not"),
     ],
 )
+@pytest.mark.slow
 def test_a_step_that_differs_or_fails_gives_way_to_the_plain_one(
     call, tmp_path, monkeypatch, name, weight, reason
 ):
@@ -241,7 +245,7 @@ def test_a_failure_restarts_the_run_and_is_remembered_for_its_sweep(call, tmp_pa
     call("sweep", "launch", *flags, "--output_dir", tmp_path / "s")
     runs = run_folders(tmp_path / "s")
     assert ["is off by 100%" in records(run)[-1]["fallback"] for run in runs] == [True, True]
-    starts = sorted((run / "out.txt").read_text().count("hparams:") for run in runs)
+    starts = sorted((run / "out.txt").read_text().count("hparams set or drawn") for run in runs)
     assert starts == [1, 2]
 
 
@@ -284,9 +288,10 @@ def test_the_users_choice_of_float32_convolutions_stays(call, tmp_path):
         convolutions.fp32_precision = before
 
 
+@pytest.mark.slow
 def test_no_step_reads_a_value_or_has_a_stray_host_tensor():
     # Apart, since a backward pass on the meta device starts threads, after which none can fork.
     found = subprocess.check_output(
         [sys.executable, ROOT / "tests" / "steps_on_meta.py"], text=True
     )
-    assert found.split() == OWN
+    assert found.split() == BUILT_IN_METHODS

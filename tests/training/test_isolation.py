@@ -9,7 +9,7 @@ import numpy as np
 import plugin  # noqa: F401
 import pytest
 import torch
-from helpers import OWN
+from helpers import BUILT_IN_METHODS
 
 from dgfreq.algorithms import ERM
 from dgfreq.datasets.stores import ArrayImages
@@ -108,11 +108,12 @@ def assert_target_changes_nothing(algorithm, thorough=False, **hparams):
     assert all(key.startswith("env0") for key in changed)
 
 
-@pytest.mark.parametrize("algorithm", OWN)
+@pytest.mark.parametrize("algorithm", BUILT_IN_METHODS)
 def test_the_target_changes_no_weight_and_no_validation_score(algorithm):
     assert_target_changes_nothing(algorithm, backbone="convnet")
 
 
+@pytest.mark.slow
 def test_nor_does_it_for_a_method_that_adapts():
     assert_target_changes_nothing("Adapting", thorough=True)
 
@@ -122,6 +123,7 @@ def test_nor_does_it_for_domainbeds(algorithm, domainbed):
     assert_target_changes_nothing(f"DomainBed.{algorithm}")
 
 
+@pytest.mark.slow
 def test_every_pass_starts_from_the_same_state_and_leaves_it():
     run = experiment("Adapting")
     run.step(0)

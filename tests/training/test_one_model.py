@@ -34,6 +34,7 @@ def forget(monkeypatch, name):
     monkeypatch.delitem(ALGORITHMS._classes, name)
 
 
+@pytest.mark.slow
 def test_a_hooked_model_is_scored_and_loaded_as_it_was_trained(call, tmp_path, monkeypatch):
     body = """
     def build(self):
@@ -86,6 +87,7 @@ def test_a_hooked_model_is_scored_and_loaded_as_it_was_trained(call, tmp_path, m
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_plugin_is_needed_only_if_it_changes_predictions(
     call, tmp_path, monkeypatch, name, line, needs_plugin
 ):
@@ -102,6 +104,7 @@ def test_a_plugin_is_needed_only_if_it_changes_predictions(
         assert_close(dgfreq.load(tmp_path / "run")(images), with_plugin)
 
 
+@pytest.mark.slow
 def test_a_frozen_module_stays_still_and_off_the_disk(call, tmp_path, monkeypatch):
     body = """
     SCALE = 1
@@ -156,6 +159,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "open_clip_model.safetensors"])
+@pytest.mark.slow
 def test_a_run_starts_from_the_weights_with_their_own_normalisation(call, tmp_path, hub, file):
     published = hub("test_convnext.r160_in1k", file)
     hparams = {
@@ -172,6 +176,7 @@ def test_a_run_starts_from_the_weights_with_their_own_normalisation(call, tmp_pa
     assert records(tmp_path / "run")[0]["weights"] == "test_convnext.r160_in1k"
 
 
+@pytest.mark.slow
 def test_a_real_vit_gives_timms_own_features(call, photos, tmp_path):
     try:
         architecture_named(VIT, True).make((3, 32, 32))
@@ -214,7 +219,7 @@ def test_weights_without_a_hub_id_come_from_their_url(monkeypatch, tmp_path):
         parents=True
     )
     cached.touch()
-    assert catalogue._weights_file(name, config) == str(cached)
+    assert catalogue._weights_file(config) == cached
 
 
 @pytest.mark.parametrize(
@@ -285,6 +290,7 @@ def test_mixstyle_and_fact_have_their_authors_settings_on_office_home():
 
 
 @pytest.mark.parametrize("backbone", ["resnet20", "test_vit"])
+@pytest.mark.slow
 def test_the_guides_example_trains_and_loads_without_its_plugin(call, tmp_path, backbone):
     example = ROOT / "algorithms" / "feature_hints.py"
     code = example.read_text().partition("\n\n")[2]

@@ -94,6 +94,7 @@ def test_it_evaluates_as_often_as_its_authors(dataset, every):
     assert (frequency(), frequency(checkpoint_freq=7)) == (every, 7)
 
 
+@pytest.mark.slow
 def test_a_run_reports_the_average_with_batch_norm_refitted(call, tmp_path, monkeypatch):
     history, batches, step, minibatches = [], [], Experiment.step, Experiment.minibatches
 
@@ -135,6 +136,7 @@ def test_a_run_saves_by_the_clock_and_not_at_each_evaluation(call, tmp_path, mon
     assert len(sizes) > 24
 
 
+@pytest.mark.slow
 def test_a_stop_while_the_average_is_scored_resumes_exactly(call, tmp_path, monkeypatch):
     def stopped(experiment, stop):
         raise Interrupted
@@ -154,7 +156,9 @@ def test_a_version_1_window_is_carried_on():
     one_hot, weight = torch.eye(5), torch.zeros(5)
     old = {"segment": None, "segment_steps": 0, "pending": [([one_hot[2]], 9.0, 2)]}
     old |= {"threshold": 2.0, "mean": [one_hot[:2].mean(0)], "window": [0, 1]}
-    upgrade_resume(contents := {"algorithm": {}, "swad": old}, {"swad_n_tolerance": 6})
+    upgrade_resume(
+        contents := {"format_version": 1, "algorithm": {}, "swad": old}, {"swad_n_tolerance": 6}
+    )
     (swad := make(weight)).load_state_dict(contents["averaging"])
     for step, loss in ((3, 1.0), (4, 9.0)):
         weight.copy_(one_hot[step])

@@ -82,6 +82,7 @@ def test_batches_come_only_from_the_sources_training_splits(protocol):
         assert [len(rows) for rows in schedule.batch(0, rng)] == [16, 16, 16]
 
 
+@pytest.mark.slow
 def test_records_and_the_selected_checkpoint_on_real_images(call, unpack, tmp_path):
     digits = unpack("digits") / "digits"
     hparams = {"image_size": 32, "backbone": "convnet", "batch_size": 8}
@@ -142,6 +143,7 @@ def test_records_and_the_selected_checkpoint_on_real_images(call, unpack, tmp_pa
         (("--output_dir", "/proc/run"), "Cannot write"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_message_and_leaves_the_folder_usable(call, tmp_path, flags, message):
     status = 2 if message == "not valid JSON" else 1
     assert message in call("train", "--output_dir", tmp_path, *flags, status=status)
@@ -153,6 +155,7 @@ def test_a_batch_larger_than_its_split_trains(call, tmp_path):
     assert (tmp_path / "done").exists()
 
 
+@pytest.mark.slow
 def test_another_command_is_refused_and_the_same_one_changes_nothing(call, tmp_path):
     call("train", *TINY, "--output_dir", tmp_path)
     before = records(tmp_path)
@@ -172,6 +175,7 @@ def test_another_command_is_refused_and_the_same_one_changes_nothing(call, tmp_p
         ("--hparams", {"swad": True, "backbone": "resnet20"}),
     ],
 )
+@pytest.mark.slow
 def test_dying_at_any_write_resumes_exactly(call, tmp_path, monkeypatch, extra):
     class Killed(BaseException):
         pass
@@ -204,6 +208,7 @@ def test_dying_at_any_write_resumes_exactly(call, tmp_path, monkeypatch, extra):
         assert spectra[0] == spectra[1]
 
 
+@pytest.mark.slow
 def test_real_signals_resume_exactly(tmp_path, gate):
     flags = (*TINY, "--algorithm", "Gated", "--steps", 30, "--save_interval", 0.3)
     cli("train", *flags, "--output_dir", tmp_path / "whole")
@@ -218,6 +223,7 @@ def test_real_signals_resume_exactly(tmp_path, gate):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_usable(tmp_path, gate):
     flags = (*TINY, "--algorithm", "Faulty", "--hparams", {"fault": "disk"}, "--output_dir")
     assert "File too large" in cli("train", *flags, tmp_path / "full", status=1).stderr
