@@ -62,6 +62,8 @@ def what_changed(root: Path, old: KnownCode, new: KnownCode, files: Mapping[str,
     kept = copy_folder(root, old.folder)
     same = {k for k in files if (kept / k).is_file() and (kept / k).read_bytes() == files[k]}
     edited = (files.keys() - same) | {k for k, v in new.reads.items() if old.reads.get(k, v) != v}
+    if not edited and old.version.partition(".")[2] != new.version.partition(".")[2]:
+        return " (dgfreq now trains it otherwise; see CHANGELOG.md)"
     if not edited:
         return " (in a variable or a file that it reads)"
     return f" (edited: {', '.join(sorted(edited))}; the old source is in {kept})"

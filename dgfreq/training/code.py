@@ -109,12 +109,20 @@ def _version_of_cell(definition: Any) -> str:
     return CELL + secrets.token_hex(4)
 
 
+def _revisions_raised(algorithm: type) -> int:
+    """How often dgfreq has changed the results of this method."""
+    raised = sum(vars(base).get("REVISION", 1) - 1 for base in algorithm.__mro__)
+    # Until release 0.3.0, the trainer mishandled a user's `update`, and let `predict` leak.
+    users = (vars(base) for base in algorithm.__mro__ if not _is_ours(base))
+    return raised + any("update" in names or "predict" in names for names in users)
+
+
 def versions_of(
     name: str, algorithm: type, hparams: Mapping[str, Any], users: Mapping[str, UserCode]
 ) -> dict[str, str]:
     """`ResolvedRun.code`: the version of each piece of code that takes part."""
     code = {piece: source.version for piece, source in users.items()}
-    raised = sum(vars(base).get("REVISION", 1) - 1 for base in algorithm.__mro__)
+    raised = _revisions_raised(algorithm)
     if name not in code:
         code[name] = (
             f"revision {1 + raised}" if _is_ours(algorithm) else _version_of_cell(algorithm)

@@ -147,6 +147,17 @@ def test_an_edit_since_version_2_is_noticed(call, version2, tmp_path):
     assert "10 done" in call("sweep", *version2, "--dry_run", "--same_code")
 
 
+@pytest.mark.parametrize("name", ["update", "predict"])
+@pytest.mark.slow
+def test_version_2_runs_of_a_method_that_it_mishandled_train_again(call, version2, tmp_path, name):
+    method = f"\n    def {name}(self, *inputs):\n        return super().{name}(*inputs)\n"
+    for file in tmp_path.rglob("study.py"):  # The sweep's copies too, so that this is no edit.
+        file.write_text(file.read_text() + method)
+    text = call("sweep", *version2, "--dry_run")
+    assert "The code of Dimmed changed (dgfreq now trains it otherwise" in text and "6 done" in text
+    assert "10 done" in call("sweep", *version2, "--dry_run", "--same_code")
+
+
 @pytest.mark.slow
 def test_a_version_1_search_of_a_plugin_is_done(call, tmp_path):
     """Its stored hyperparameters do not say which of them were searched."""
