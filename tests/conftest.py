@@ -1,14 +1,17 @@
+import importlib
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import command, lacking
+from helpers import ENVIRONMENT, command, lacking
 from PIL import Image
 from samples import Lacking, make_sample, stand_in_pacs
+from warm_python import LIBRARIES
 
 torch.set_num_threads(1)
 
@@ -23,6 +26,7 @@ def pytest_configure(config):
     if not config.getoption("cuda"):
         # The others expect exact repeats, and fork after training in their own process.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    ENVIRONMENT.update(os.environ)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,6 +34,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("cuda")) == wanted]
     if wanted:  # The default path comes first, since time on a GPU may run out.
         items.sort(key=lambda item: (item.path.name != "test_cuda.py", "blocks" in item.name))
+    else:  # The longest files come first, so that no worker is left alone with one.
+        longest = "test_slurm.py", "test_report.py", "test_docs.py"
+        items.sort(key=lambda item: item.path.name not in longest)
     if wanted and not os.environ.get("DOMAINBED_PATH"):
         items[:] = [item for item in items if "domainbed" not in item.fixturenames]
 
@@ -110,8 +117,8 @@ def domainbed():
 @pytest.fixture
 def call(capfd):
     """Run a command's `main` in this process, which spares the start-up. Returns its output."""
-    import importlib
-    import signal
+    for library in LIBRARIES:  # Or each child that a command forks would import them again.
+        importlib.import_module(library)
 
     def run(name, *args, status=0):
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)

@@ -1,9 +1,15 @@
 """What many tests share: running commands, and reading the runs that they leave."""
 
+import atexit
+import functools
 import json
 import os
+import shlex
+import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from textwrap import dedent, indent
 
@@ -13,6 +19,8 @@ import torch
 from dgfreq.registry import ALGORITHMS
 
 ROOT = Path(__file__).parent.parent
+# As it is before any test changes it.
+ENVIRONMENT = {}
 
 
 # CI has the real data and SLURM, so there a test that lacks them fails instead of skipping.
@@ -31,10 +39,29 @@ def command(name, *args):
     return [sys.executable, "-m", f"dgfreq.{name}", *args]
 
 
+@functools.cache
+def warm_python():
+    """A program called `python` that starts dgfreq's commands quickly. See warm_python.py."""
+    folder, script = Path(tempfile.mkdtemp()), Path(__file__).with_name("warm_python.py")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := str(folder / "socket"))
+        listener.listen()
+        words = sys.executable, script, "serve", str(listener.fileno())
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "env": ENVIRONMENT}
+        server = subprocess.Popen(words, pass_fds=[listener.fileno()], **options)
+    atexit.register(shutil.rmtree, folder)
+    atexit.register(server.kill)
+    client = shlex.join([sys.executable, "-IS", str(script), address])
+    (program := folder / "python").write_text(f'#!/bin/sh\nexec {client} "$@"\n')
+    program.chmod(0o755)
+    return program
+
+
 def cli(name, *args, status=0, **options):
     """Run a command as a user would, in its own process."""
+    words = [warm_python(), *command(name, *args)[1:]]
     result = subprocess.run(
-        command(name, *args), capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
+        words, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
     )
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
@@ -87,8 +114,6 @@ def sweep_status(sweep):
 
 def open_in_browser(page):
     """The page's DOM after headless Chromium has run it, with no console message and no request."""
-    import shutil
-
     if not (browser := shutil.which("chromium")):
         lacking("browser", "needs chromium")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

@@ -14,7 +14,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, lacking
+from helpers import ROOT, cli, lacking, warm_python
 
 from dgfreq.datasets.description import Description
 from dgfreq.registry import ALGORITHMS, DATASETS
@@ -33,7 +33,7 @@ def blocks(page, language):
 
 def run_page(page, folder, **variables):
     env = os.environ | variables
-    env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env |= {"PATH": f"{warm_python().parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for argv in (["bash", "-e"], "sh"), ([sys.executable], "python"):
         script = "\n".join(blocks(page, argv[1]))
         done = subprocess.run(argv[0], input=script, cwd=folder, env=env, text=True)

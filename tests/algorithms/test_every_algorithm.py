@@ -1,6 +1,7 @@
 """Each registered algorithm, through training, resume and reload on real images."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,8 +12,7 @@ import dgfreq
 from dgfreq.augment.pipeline import prepare
 from dgfreq.datasets import Folder
 from dgfreq.fourier import high_pass, to_range
-from dgfreq.signals import StopFlag
-from dgfreq.training.experiment import Experiment
+from dgfreq.training.loop import Trainer
 
 # A short run needs a short fit, and 16 px digits have little above the usual radius.
 SHORT = {"CDES": {"cdes_fit_steps": 20}, "HARS": {"hars_cutoff": 0.125}}
@@ -55,18 +55,18 @@ def test_it_learns_resumes_and_reloads(call, digits, tmp_path, monkeypatch, name
         1,
     )
     flags += ("--steps", 120, "--checkpoint_freq", 40, "--hparams", hparams, "--device", device)
-    call(*flags, "--output_dir", tmp_path / "whole")
+    update, cut_at = Trainer._update, 10 if name == "CDES" else 95  # CDES is then still fitting.
 
-    step, stop = Experiment.step, [False]
+    def leave_a_copy(trainer, step):
+        if step == cut_at:
+            trainer._save()
+            shutil.copytree(trainer.folder.path, tmp_path / "cut")
+        update(trainer, step)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Experiment, "step", lambda self, n: stop.insert(0, n in (10, 50)) or step(self, n)
-        )
-        patch.setattr(StopFlag, "__bool__", lambda _: stop[0])
-        for _ in range(2):
-            call(*flags, "--output_dir", tmp_path / "cut", status=130)
-            stop[0] = False
-    call(*flags, "--output_dir", tmp_path / "cut")
+        patch.setattr(Trainer, "_update", leave_a_copy)
+        call(*flags, "--output_dir", tmp_path / "whole")
+    assert f"Resuming after {cut_at}" in call(*flags, "--output_dir", tmp_path / "cut")
     if device == "cpu":
         assert_same_run(tmp_path / "whole", tmp_path / "cut")
 

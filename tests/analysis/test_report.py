@@ -20,7 +20,7 @@ from dgfreq.analysis.catalogue import BUILT_IN
 from dgfreq.reporting import dataframe, style
 from dgfreq.reporting.sheet import plate_of
 
-pytestmark = [pytest.mark.xdist_group("report"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 CONTRAST = "--plugin", ROOT / "analysis" / "my_diagnostic.py"
 FLAGS = "--precision", "fp32", *CONTRAST
 

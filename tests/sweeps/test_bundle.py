@@ -6,14 +6,13 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, cli
+from helpers import ROOT, cli, warm_python
 from PIL import Image
 
 import dgfreq
@@ -127,7 +126,7 @@ def test_its_readme_repeats_the_runs_elsewhere(call, study, as_author, tmp_path)
     (to / "external" / "1.txt").write_text("0.5")
     script = "\n".join(re.findall(r"```sh\n(.*?)```", (to / "README.md").read_text(), re.S))
     env = {"HOME": str(tmp_path), "DATA": str(study / f"{USER}_photos.csv")}
-    env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env["PATH"] = f"{warm_python().parent}:{os.environ['PATH']}"
     subprocess.run(
         ["bash", "-e"], input=script, text=True, cwd=to, env=os.environ | env, check=True
     )

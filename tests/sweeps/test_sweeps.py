@@ -78,7 +78,7 @@ def test_shipped_files_are_valid(path, tmp_path):
     site = requests_from(tmp_path, Site(str(tmp_path)), path, {})[0].site
     load_plugins(site.plugins)
     runs = plan(convert(read_toml(path), Sweep, path), site)
-    assert [Settings.of(spec, site) for spec in runs if not spec.hparams_seed]
+    assert [Settings.of(spec, site) for spec in runs if spec.searched or not spec.hparams_seed]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 from helpers import ROOT, TINY, assert_same_run, cli, lacking, run_folders, sweep_status, wait_for
 
-pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 PLAIN = ("launch", *TINY, "--algorithms", "Gated", "--n_trials", 1)
 GATED = (*PLAIN, "--plugin", ROOT / "tests" / "fake_gpu.py")
 SLURM = ("--command_launcher", "slurm", "--cpus", 1)
