@@ -1,3 +1,4 @@
+import gc
 import importlib
 import json
 import os
@@ -54,6 +55,9 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
+    for library in LIBRARIES:  # Or each child that a command forks would import them again.
+        importlib.import_module(library)
+    gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DGFREQ_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -117,9 +121,6 @@ def domainbed():
 @pytest.fixture
 def call(capfd):
     """Run a command's `main` in this process, which spares the start-up. Returns its output."""
-    for library in LIBRARIES:  # Or each child that a command forks would import them again.
-        importlib.import_module(library)
-
     def run(name, *args, status=0):
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
         handlers = {number: signal.getsignal(number) for number in numbers}

@@ -41,10 +41,10 @@ def digits(unpack, tmp_path_factory):
 def test_it_learns_resumes_and_reloads(call, digits, tmp_path, monkeypatch, name, own, device):
     hparams = {
         "image_size": 16,
-        "backbone": "convnet",
+        "backbone": "convnet32",
         "batch_size": 16,
         "data_augmentation": False,
-        "lr": 0.002,
+        "lr": 0.003,
     } | own
     flags = (
         *"train --dataset Folder --data_dir".split(),

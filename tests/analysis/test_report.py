@@ -47,7 +47,7 @@ def sweep(unpack, tmp_path_factory):
         checkpoint_freq = 30
         gradient_probe = 8
         precision = "fp32"
-        hparams = { image_size = 16, backbone = "convnet", batch_size = 8, lr = 0.003123456789012 }
+        hparams = { image_size = 16, backbone = "convnet32", batch_size = 8, lr = 0.0031234567890 }
         """
     )
     flags = "--data_dir", root / "data", "--output_dir", root / "sweep"

@@ -11,7 +11,7 @@ from dgfreq.checks import training
 from dgfreq.registry import ALGORITHMS
 
 PLANTED = Path(__file__).with_name("planted.py")
-SMALL = "--hparams", {"backbone": "convnet", "image_size": 16}
+SMALL = "--hparams", {"backbone": "convnet32", "image_size": 16}
 CAUSES = {
     "RunningLoss": "The state in `self.running`",
     "LateCounter": "The state in `self.count`",

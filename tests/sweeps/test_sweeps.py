@@ -138,7 +138,8 @@ def test_launching_again_adds_only_what_is_missing(tmp_path, gate):
 
 @pytest.mark.slow
 def test_ctrl_c_cancel_and_delete_incomplete(tmp_path, gate):
-    flags = (*GATED, "--steps", 60, "--checkpoint_freq", 30, "--max_parallel", 2, "--output_dir")
+    flags = (*GATED, "--steps", 60, "--checkpoint_freq", 30, "--hparams", {"batch_size": 2})
+    flags += ("--max_parallel", 2, "--output_dir")
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     cli("sweep", *flags, whole)
     (gate / "closed").touch()

@@ -99,6 +99,7 @@ def test_every_disturbance_ends_as_the_undisturbed_run(tmp_path, gate):
         *SLURM,
         *"--test_envs 0 --steps 150 --checkpoint_freq 50 --save_interval".split(),
         0.2,
+        *("--hparams", {"batch_size": 2}),
         "--output_dir",
     )
     whole, cut = tmp_path / "whole", tmp_path / "cut"

@@ -124,7 +124,8 @@ def test_nor_does_it_for_domainbeds(algorithm, domainbed):
 
 
 @pytest.mark.slow
-def test_every_pass_starts_from_the_same_state_and_leaves_it():
+def test_every_pass_starts_from_the_same_state_and_leaves_it(monkeypatch):
+    monkeypatch.setattr("dgfreq.training.scores._NORM_BATCHES", 3)
     run = experiment("Adapting")
     run.step(0)
     model, rows = run.algorithm, run.splits.inside[0]

@@ -172,7 +172,7 @@ def test_another_command_is_refused_and_the_same_one_changes_nothing(call, tmp_p
     "extra",
     [
         ("--protocol", "paper", "--hparams", {"resnet_dropout": 0.5, "batch_size": 16}),
-        ("--hparams", {"swad": True, "backbone": "resnet20"}),
+        ("--hparams", {"swad": True, "backbone": "resnet20", "batch_size": 2}),
     ],
 )
 @pytest.mark.slow
