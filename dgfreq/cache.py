@@ -41,7 +41,7 @@ def _size(folders: Sequence[Path]) -> int:
 
 def _listing(entries: dict[str, list[Path]]) -> str:
     rows = [(title, len(folders), in_units(_size(folders))) for title, folders in entries.items()]
-    table = tabulate(rows, ("Dataset", "Versions", "Size"), disable_numparse=True)
+    table = tabulate(rows, ("Dataset", "Entries", "Size"), disable_numparse=True)
     return f"{table}\n{in_units(sum(map(_size, entries.values())))} in {cache_folder()}"
 
 

@@ -211,7 +211,8 @@ def _rehearse(runs: Sequence[_Run]) -> int:
         if row not in built:
             built.add(row)
             Experiment(run.settings, run.data, hardware.choose_device("cpu"), "fp32", run.splits)
-        # About what ResNet-50 needs in float32.
+        # About what ResNet-50 needs in float32, with a backward pass and without.
         pixels = run.images_per_step() * run.settings.hparams["image_size"] ** 2
-        memory = max(memory, 2**30 + 2000 * pixels)
+        per_pixel = 2000 if run.settings.algorithm.TRAINS else 300
+        memory = max(memory, 2**30 + per_pixel * pixels)
     return memory

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dgfreq.datasets.cache import cache_entry
+from dgfreq.datasets.progress import progress
 from dgfreq.networks.backbone import outputs_of
 from dgfreq.training.evaluation import batches
 from dgfreq.training.isolation import isolated
 
 # Runs that start together share the work by parts, and a stopped run loses at most one.
-_PART_SIZE, _MOST_PARTS = 1024, 16
+_PART_SIZE, _MOST_PARTS = 256, 64
 
 
 @torch.no_grad()
@@ -51,7 +52,11 @@ def cached_features(experiment: Any, stop: Any) -> Tensor:
 
     count = min(_MOST_PARTS, math.ceil(len(data.labels) / _PART_SIZE))
     rows = np.array_split(np.arange(len(data.labels)), count)
-    parts = {number: part(rows[number]) for number in np.random.default_rng().permutation(count)}
+    parts, done = {}, 0
+    with progress("Computing features", len(data.labels), "images") as report:
+        for number in np.random.default_rng().permutation(count):
+            parts[number] = part(rows[number])
+            report(done := done + len(rows[number]))
     features = torch.from_numpy(np.concatenate([parts[number] for number in sorted(parts)]))
     if projects:
         features = F.normalize(body.head(features.to(experiment.device)), dim=1).cpu()
