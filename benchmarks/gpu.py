@@ -13,7 +13,10 @@ import sys
 import time
 from pathlib import Path
 
-_NEEDED = "pytest xdist torch torchvision timm sklearn msgspec filelock psutil tomli_w".split()
+_NEEDED = """
+    pytest xdist torch torchvision timm sklearn pandas matplotlib jinja2 tabulate peft msgspec
+    filelock psutil tomli_w
+""".split()
 _HAS_GPU = "import torch; exit(not torch.cuda.is_available())"
 
 
@@ -52,7 +55,8 @@ def main() -> int:
     if subprocess.run([sys.executable, "-c", _HAS_GPU]).returncode:
         parser.error("torch finds no GPU.")
     args.output_dir.mkdir(parents=True, exist_ok=True)
-    tests = ["pytest", "--cuda", "-v", "-n", str(min(8, len(os.sched_getaffinity(0)))), "-k"]
+    workers = str(min(8, len(os.sched_getaffinity(0))))
+    tests = ["pytest", "--cuda", "-v", "-n", workers, "--dist", "load", "-k"]
     rows = ["benchmarks", "--groups", "accelerated", "--steps", "1501"]
     rows += ["--release", os.path.abspath(args.release)] if args.release else []
     # Each stage's file, its command, and the most that it may take of the time that is left.

@@ -121,6 +121,7 @@ def domainbed():
 @pytest.fixture
 def call(capfd):
     """Run a command's `main` in this process, which spares the start-up. Returns its output."""
+
     def run(name, *args, status=0):
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
         handlers = {number: signal.getsignal(number) for number in numbers}
