@@ -51,11 +51,13 @@ class LinearProbe(FrozenBackbone):
         from threadpoolctl import threadpool_limits
 
         balance = "balanced" if self.hparams["class_balanced"] else None
-        solver = LogisticRegression(C=self.hparams["probe_c"], class_weight=balance, max_iter=5000)
+        solver = LogisticRegression(class_weight=balance, max_iter=5000)
+        # The same as its parameter C, which scikit-learn 1.10 deprecates.
+        image_weights = np.full(len(labels), self.hparams["probe_c"])
         # The bias has no penalty, so centring leaves the optimum alone. It saves iterations.
         mean = features.mean(0)
         with threadpool_limits(torch.get_num_threads()):
-            solver.fit((features - mean).numpy(), labels)
+            solver.fit((features - mean).numpy(), labels, image_weights)
         fitted = torch.tensor(np.column_stack([solver.coef_, solver.intercept_])).float()
         if len(solver.classes_) == 2:  # scikit-learn then gives the difference of the two logits.
             fitted = torch.cat([-fitted, fitted]) / 2

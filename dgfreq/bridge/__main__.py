@@ -1,6 +1,7 @@
 """Run one of DomainBed's own scripts, with dgfreq registered. Other flags go to the script."""
 
 import argparse
+import atexit
 import json
 import os
 import runpy
@@ -59,7 +60,9 @@ def main(argv: Sequence[str] | None) -> int:
         print("note: adding resnet50_augmix=false, without which DomainBed ignores resnet18.")
         rest += ["--hparams", json.dumps(flags.hparams | {"resnet50_augmix": False})]
     sys.argv = [f"dgfreq bridge {args.script}", *rest]
-    runpy.run_module(f"domainbed.scripts.{args.script}", run_name="__main__")
+    variables = runpy.run_module(f"domainbed.scripts.{args.script}", run_name="__main__")
+    # Kept until the exit. If its loaders are collected earlier, they wait 5 s for each worker.
+    atexit.register(lambda: variables)
     return 0
 
 

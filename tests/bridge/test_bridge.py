@@ -83,6 +83,8 @@ def test_theirs_trains_resumes_and_reloads(domainbed, call, tmp_path, monkeypatc
     # So that each switch of optimiser or phase falls before or at the resume.
     declared = Settings.of(RunSpec("MiniDigits", name, (0,), "domainbed"), Site()).hparams
     hparams = {k: 2 for k in declared if re.search("anneal_iters|burnin_iters|linear_steps", k)}
+    if name == "DomainBed.SANDMask":
+        hparams["tau"] = 0.5  # Its default of 1 masks every gradient.
     flags = (
         "train",
         "--algorithm",
