@@ -52,11 +52,11 @@ def cached_features(experiment: Any, stop: Any) -> Tensor:
 
     count = min(_MOST_PARTS, math.ceil(len(data.labels) / _PART_SIZE))
     rows = np.array_split(np.arange(len(data.labels)), count)
-    parts, done = {}, 0
+    parts = {}
     with progress("Computing features", len(data.labels), "images") as report:
         for number in np.random.default_rng().permutation(count):
             parts[number] = part(rows[number])
-            report(done := done + len(rows[number]))
+            report(sum(map(len, parts.values())))
     features = torch.from_numpy(np.concatenate([parts[number] for number in sorted(parts)]))
     if projects:
         features = F.normalize(body.head(features.to(experiment.device)), dim=1).cpu()
