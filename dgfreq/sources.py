@@ -17,8 +17,6 @@ from typing import Any
 from dgfreq import observer
 from dgfreq.files import digest
 
-# The version of code whose source was not kept.
-UNRECORDED = "unrecorded"
 # Code like this can reach a class without naming it.
 _INDIRECT = r"[^\w.](globals|locals|eval|exec)\(|sys\.modules|ALGORITHMS\.(get|cl)|__subclasses__"
 # A method that reads more files than this as it trains is reading data, and not settings.

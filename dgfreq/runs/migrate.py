@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dgfreq.files import read_json
-from dgfreq.runs.record import FORMAT_VERSION, NEUTRAL, Record
+from dgfreq.runs.record import FORMAT_VERSION, NEUTRAL, UNRECORDED, Record
 from dgfreq.runs.resolved import ResolvedRun, RunInfo, encode
-from dgfreq.sources import UNRECORDED
 
 # The built-in algorithms of release 0.1.0, and the hyperparameters of theirs that it searched.
 _SEARCHED = {

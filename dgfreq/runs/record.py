@@ -11,6 +11,8 @@ from dgfreq.errors import UserError
 
 FORMAT_VERSION = 3
 _VERSION = re.compile(rb'"format_version": ?(\d+)')
+# The version of code whose source was not kept.
+UNRECORDED = "unrecorded"
 
 # Hyperparameters that came after format version 1, each with the value that changes nothing. At
 # that value they are no part of an experiment, so adding one here renames no run and splits no row.

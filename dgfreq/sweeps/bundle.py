@@ -20,7 +20,7 @@ from dgfreq.runs.collect import Run, collect
 from dgfreq.runs.folder import RunFolder, State
 from dgfreq.runs.manifest import Launch, launched_manifest
 from dgfreq.runs.predictions import CHECKPOINTS, read_predictions, write_predictions
-from dgfreq.sources import UNRECORDED
+from dgfreq.runs.record import UNRECORDED
 from dgfreq.spec import Site
 from dgfreq.sweeps.anonymous import Anonymiser
 from dgfreq.sweeps.config import Sweep
@@ -219,6 +219,9 @@ class _Bundle:
                 if size := run.hparams.get("adapt_batch_size"):
                     flags += f" --batch_size {size}"
                 commands.append(f"{before}python -m dgfreq.{command} {flags}")
+            for piece, version in run.code.items():
+                if piece.startswith("the adapter") and not version.startswith("revision"):
+                    self.remarks.append(f"No source was kept for {piece}. It needs its --plugin.")
         return list(dict.fromkeys(commands))
 
     def finish(self) -> None:

@@ -18,8 +18,9 @@ from dgfreq.protocols.common import COMMON
 from dgfreq.registry import PLUGINS
 from dgfreq.runs.folder import RunFolder
 from dgfreq.runs.manifest import Manifest
+from dgfreq.runs.record import UNRECORDED
 from dgfreq.runs.resolved import ResolvedRun
-from dgfreq.sources import UNRECORDED, UserCode
+from dgfreq.sources import UserCode
 from dgfreq.spec import RunSpec, Site
 from dgfreq.sweeps import edits
 from dgfreq.sweeps.update import Checked, other_data

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from dgfreq.protocols import protocol_named
-from dgfreq.runs.record import FORMAT_VERSION, Args, Record
+from dgfreq.runs.record import FORMAT_VERSION, UNRECORDED, Args, Record
 from dgfreq.runs.resolved import ResolvedRun, RunInfo
-from dgfreq.sources import UNRECORDED
 from dgfreq.spec import RunSpec, canonical
 from dgfreq.training.code import code_version, current_libraries
 from dgfreq.training.experiment import Experiment

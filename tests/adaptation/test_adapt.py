@@ -108,10 +108,13 @@ def test_a_plugin_adapts_a_plugins_runs_and_its_edit_supersedes_the_row(tmp_path
     plugin.write_text(SHIFT.replace("[-1, 1]", "[-2, 2]"))
     assert "Mine + Shift (superseded)" in cli(*command).stdout
     assert len(list(root.glob("Shift-*/done"))) == 2
+    said = cli("sweep", "bundle", "--output_dir", root, "--to", tmp_path / "bundle").stdout
+    assert "No source was kept for the adapter Shift" in said
 
 
 def test_a_bundle_repeats_it_at_its_batch_size(sweep, call, tmp_path):
-    call("sweep", "bundle", "--output_dir", sweep, "--to", tmp_path / "bundle")
+    said = call("sweep", "bundle", "--output_dir", sweep, "--to", tmp_path / "bundle")
+    assert "adapter" not in said
     assert "--method tent --batch_size 5\n" in (tmp_path / "bundle" / "README.md").read_text()
 
 
