@@ -29,13 +29,13 @@ class _Position(msgspec.Struct, gc=False):
 _POSITION = msgspec.json.Decoder(_Position)
 
 
-def results_damage(folder: str, thorough: bool = False) -> str:
+def results_damage(folder: str, trusted_until: float = 0) -> str:
     """What is wrong with the records of a finished run, or "".
 
-    Unless `thorough`, a file that ends well and is no newer than `done` is not read any further.
+    A file that ends well and is no newer than `trusted_until` is not read any further.
     """
     try:
-        if not thorough and _ends_well(folder):
+        if trusted_until and _ends_well(folder, trusted_until):
             return ""
         lines = Path(folder + _RESULTS).read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
     except FileNotFoundError:
@@ -48,7 +48,7 @@ def results_damage(folder: str, thorough: bool = False) -> str:
     return ""
 
 
-def _ends_well(folder: str) -> bool:
+def _ends_well(folder: str, trusted_until: float) -> bool:
     # `status` asks this of every finished run, hence the bare system calls.
     file = os.open(folder + _RESULTS, os.O_RDONLY)
     try:
@@ -57,8 +57,7 @@ def _ends_well(folder: str) -> bool:
     finally:
         os.close(file)
     position = _position(tail[tail.rfind(b"\n", 0, -1) + 1 :])
-    untouched = about.st_mtime <= os.stat(f"{folder}{os.sep}done").st_mtime
-    return untouched and position is not None and position.is_last()
+    return about.st_mtime <= trusted_until and position is not None and position.is_last()
 
 
 def _position(line: bytes) -> _Position | None:

@@ -39,13 +39,14 @@ class _Overview(Manifest, kw_only=True):
 def survey_runs(root: Path, names: Iterable[str], thorough: bool = False) -> Survey:
     """`survey`, which also looks into the files. `thorough` reads every finished run's records."""
     state, prefix = survey(root, names), f"{root}{os.sep}"
-    for name, now in state.states.items():
-        if now == State.DONE:
-            cause = results_damage(prefix + name, thorough)
-        elif now in (State.STOPPED, State.FAILED) and os.path.isdir(prefix + name):
-            cause = resume_damage(RunFolder(prefix + name))
-        else:
-            continue
+    causes = {
+        name: results_damage(prefix + name, trusted_until=0 if thorough else time)
+        for name, time in state.finished_at.items()
+    }
+    for name in state.having(State.STOPPED, State.FAILED):
+        if os.path.isdir(prefix + name):
+            causes[name] = resume_damage(RunFolder(prefix + name))
+    for name, cause in causes.items():
         if cause:
             state.states[name], state.failures[name] = State.DAMAGED, Failure("damaged", cause)
     return state

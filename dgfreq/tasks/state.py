@@ -20,6 +20,7 @@ class Survey:
     """The states of a folder's tasks at one moment.
 
     Attributes:
+        finished_at: when each finished task left its `done`.
         failures: why each failed, damaged or diverged task is so.
         claims: each task's latest submission and job index.
         live: the submissions that still have a process or a job.
@@ -29,6 +30,7 @@ class Survey:
 
     root: Path
     states: dict[str, State] = field(default_factory=dict)
+    finished_at: dict[str, float] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     claims: dict[str, tuple[Submission, int]] = field(default_factory=dict)
     live: dict[str, Submission] = field(default_factory=dict)
@@ -60,10 +62,10 @@ def survey(root: Path, tasks: Iterable[str]) -> Survey:
     submissions = [s for s in read_submissions(root) if s.root == str(root)]
     waiting, unknown = _liveness(result, submissions)
     started = set(os.listdir(root)) if root.is_dir() else set()
-    prefix = f"{root}{os.sep}"
+    result.finished_at = _finishing_times(str(root), [task for task in tasks if task in started])
     for task in tasks:
         failure = None
-        if task in started and os.access(f"{prefix}{task}{os.sep}done", os.F_OK):
+        if task in result.finished_at:
             state = State.DONE
         elif task in started and RunFolder(root / task).is_live():
             state = State.RUNNING
@@ -81,6 +83,16 @@ def survey(root: Path, tasks: Iterable[str]) -> Survey:
         if failure:
             result.failures[task] = failure
     return result
+
+
+def _finishing_times(root: str, tasks: Iterable[str]) -> dict[str, float]:
+    times = {}
+    for task in tasks:
+        try:
+            times[task] = os.stat(f"{root}/{task}/done").st_mtime
+        except OSError:
+            continue
+    return times
 
 
 def _job_failure(submission: Submission, index: int) -> Failure | None:

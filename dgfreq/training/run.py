@@ -142,7 +142,7 @@ def _noting_reads(
 
 def _damage(folder: RunFolder) -> str:
     if folder.done.exists():
-        return results_damage(str(folder.path), thorough=True)
+        return results_damage(str(folder.path))
     return resume_damage(folder, thorough=True)
 
 
