@@ -180,6 +180,7 @@ def measure_all(
         if missing := [name for name, file in job.results.items() if not (cache / file).exists()]:
             todo += missing
             work.payloads[digest(job.results)] = msgspec.to_builtins(job)
+            work.groups[digest(job.results)] = digest(job.subject.columns.get("algorithm"), missing)
             RunFolder(cache / digest(job.results)).done.unlink(missing_ok=True)
     print(f"{counted(len(todo), 'result')} to compute.", flush=True)
     if any("tsne" in name for name in todo):

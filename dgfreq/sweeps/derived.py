@@ -138,6 +138,7 @@ class DerivedRuns:
                 first, method = run.derived_from[0], name.rpartition("-")[0]
                 title = f"{run.spec.row_name or run.spec.algorithm} + {method}"
                 work.payloads[name] = msgspec.to_builtins(RunTask(run, sites[first], title))
+                work.groups[name] = f"{title} on {run.spec.dataset}"
                 # They are superseded along with their members.
                 manifest.runs[name] = run.replace(code=run.code | manifest.runs[first].code)
                 if first in manifest.single_source:

@@ -234,5 +234,6 @@ def _add_tasks(work: Work, update: ManifestUpdate, missing: Sequence[str]) -> No
     for name, shape in shapes.items():
         task = RunTask(manifest.runs[name], sites[name], titles[name], peers[shape])
         work.payloads[name] = msgspec.to_builtins(task)
+        work.groups[name] = f"{task.title} on {task.run.spec.dataset}"
         if not sites[name].plugins:  # A user's code could carry state from one run to the next.
             work.kinds[name] = shape

@@ -3,21 +3,21 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from dgfreq.runs.damage import results_damage, resume_damage
-from dgfreq.runs.folder import Failure, Progress, RunFolder, State
+from dgfreq.runs.folder import Failure, RunFolder, State
 from dgfreq.runs.manifest import Manifest, launched_manifest
 from dgfreq.runs.resolved import ResolvedRun
 from dgfreq.tasks.dispatch import unknown_advice
 from dgfreq.tasks.failures import failure_text, failures, wait_text, waits
 from dgfreq.tasks.state import STATES, Survey, survey
+from dgfreq.tasks.time_left import Effort, seconds_left, time_left, time_left_text
 
-_TIMED_PER_KIND = 5
+_TIMED_PER_GROUP = 20
 
 
 class _Kind(msgspec.Struct, gc=False):
@@ -52,32 +52,32 @@ def survey_runs(root: Path, names: Iterable[str], thorough: bool = False) -> Sur
     return state
 
 
-def _progress(state: Survey, runs: Mapping[str, ResolvedRun]) -> tuple[float, float | None]:
-    """The share of all runs' steps that is done, and the seconds left at the present pace."""
-    reports = _reports(
-        state.root, state.having(State.RUNNING, State.QUEUED, State.STOPPED, State.FAILED)
-    )
-    shares = {name: report.step / report.steps for name, report in reports.items()}
-    share = (len(state.having(State.DONE)) + sum(shares.values())) / len(runs) if runs else 1.0
-    if not (running := state.having(State.RUNNING)):
-        return share, None
-    usual = _usual_seconds(state, runs, reports)
-    if not usual:
-        return share, None
-    overall = sum(usual.values()) / len(usual)
-    left = sum(
-        usual.get(_kind(runs[name]), overall) * (1 - shares.get(name, 0))
-        for name in state.having(State.RUNNING, State.QUEUED)
-    )
-    return share, left / len(running)
+def _efforts(
+    state: Survey, runs: Mapping[str, ResolvedRun], names: Iterable[str]
+) -> dict[str, Effort]:
+    """Those of these runs, and of a few finished ones of each group."""
+
+    def group(name: str) -> tuple[str, str]:
+        return runs[name].spec.dataset, runs[name].spec.algorithm
+
+    finished = defaultdict(list)
+    for name in state.finished_at:
+        finished[group(name)].append(name)
+    efforts = {name: Effort(group(name)) for name in names}
+    timed = [name for alike in finished.values() for name in alike[-_TIMED_PER_GROUP:]]
+    started = efforts.keys() & os.listdir(state.root) if state.root.is_dir() else set()
+    for name in (*timed, *started):
+        report = RunFolder(state.root / name).read_progress()
+        if report and state.states[name] != State.DAMAGED:
+            share = 1 if name in state.finished_at else report.step / report.steps
+            efforts[name] = Effort(group(name), report.seconds, share)
+    return efforts
 
 
 def estimate(state: Survey, runs: Mapping[str, ResolvedRun], names: Collection[str]) -> str:
-    """A sentence on the time that these runs will take, if earlier ones of their kind tell."""
-    usual = _usual_seconds(
-        state, runs, _reports(state.root, state.having(State.RUNNING, State.STOPPED))
-    )
-    if not (known := [usual[kind] for name in names if (kind := _kind(runs[name])) in usual]):
+    """A sentence on the time that these runs will take, if earlier ones of their group tell."""
+    left = seconds_left(_efforts(state, runs, [*names, *state.having(State.RUNNING)]))
+    if not (known := [left[name] for name in names if name in left]):
         return ""
     which = "They" if len(known) == len(names) else f"{len(known)} of them"
     hours = sum(known) / 3600
@@ -85,31 +85,18 @@ def estimate(state: Survey, runs: Mapping[str, ResolvedRun], names: Collection[s
     return f"{which} will take about {time} on one GPU or core like those of the earlier runs."
 
 
-def _kind(run: ResolvedRun) -> tuple[str, str]:
-    return run.spec.dataset, run.spec.algorithm
-
-
-def _reports(root: Path, names: list[str]) -> dict[str, Progress]:
-    """The progress of those runs that have taken a step."""
-    started = set(os.listdir(root)) if names else set()
-    reports = {name: RunFolder(root / name).read_progress() for name in names if name in started}
-    return {name: report for name, report in reports.items() if report and report.step}
-
-
-def _usual_seconds(
-    state: Survey, runs: Mapping[str, ResolvedRun], unfinished: dict[str, Progress]
-) -> dict[tuple[str, str], float]:
-    """How long a whole run of each kind takes, by the unfinished ones and a few finished ones."""
-    from statistics import median
-
-    done = defaultdict(list)
-    for name in state.having(State.DONE):
-        done[_kind(runs[name])].append(name)
-    timed = [name for names in done.values() for name in names[:_TIMED_PER_KIND]]
-    durations = defaultdict(list)
-    for name, report in (unfinished | _reports(state.root, timed)).items():
-        durations[_kind(runs[name])].append(report.seconds * report.steps / report.step)
-    return {kind: median(times) for kind, times in durations.items()}
+def _progress(state: Survey, runs: Mapping[str, ResolvedRun]) -> dict[str, Any]:
+    """The share of all runs' steps that is done, and the time left for the launched ones."""
+    running, queued = state.having(State.RUNNING), state.having(State.QUEUED)
+    idle = state.having(State.STOPPED, State.FAILED)
+    unfinished = [*running, *queued, *idle]
+    efforts = _efforts(state, runs, unfinished) if unfinished else {}
+    done = len(state.having(State.DONE)) + sum(efforts[name].share for name in unfinished)
+    for name in idle:
+        del efforts[name]
+    seconds, untimed = time_left(efforts, len(running)) if running else (0, 0)
+    share = done / len(runs) if runs else 1.0
+    return {"progress": share, "seconds_left": seconds or None, "untimed": untimed}
 
 
 def status(root: Path, names: Collection[str] | None = None) -> dict[str, Any]:
@@ -117,14 +104,13 @@ def status(root: Path, names: Collection[str] | None = None) -> dict[str, Any]:
     manifest = launched_manifest(root, _Overview)
     runs = manifest.planned() if names is None else {name: manifest.runs[name] for name in names}
     state = survey_runs(root, runs)
-    counts, (share, seconds) = Counter(state.states.values()), _progress(state, runs)
+    counts = Counter(state.states.values())
     return {
         "runs": len(runs),
         "counts": {name: counts[name] for name in STATES},
         "superseded": len(manifest.superseded),
         "withdrawn": len(manifest.withdrawn - manifest.superseded),
-        "progress": share,
-        "seconds_left": seconds,
+        **_progress(state, runs),
         "failures": failures(state),
         "waiting": waits(state),
         "problem": unknown_advice(state) if counts[State.UNKNOWN] else None,
@@ -138,7 +124,8 @@ def status_text(report: dict[str, Any]) -> str:
         f"Progress: {report['progress']:.1%}.",
     ]
     if report["seconds_left"] is not None:
-        lines[-1] += f" About {timedelta(seconds=round(report['seconds_left']))} left at this pace."
+        left = time_left_text(report["seconds_left"], report["untimed"])
+        lines[-1] += f" {left.capitalize()} at this pace."
     if others := [f"{report[k]} {k}" for k in ("superseded", "withdrawn") if report[k]]:
         lines.append(f"Not counted: {' and '.join(others)}.")
     lines.append(wait_text(report["waiting"]))

@@ -56,8 +56,9 @@ def job_main(folder: str, index: int) -> int:
         work.site = msgspec.structs.replace(work.site, device="cuda")
     slots = make_slots(work, launcher, visible_gpus(work.site.device, in_job=True), len(tasks))
     to_run = [] if stop or is_called_off(submission) else remaining()
-    for task in filter(None, run_pool(work, submission, to_run, slots, stop)):
-        print(f"Ended: {root / task}", flush=True)
+    for _, ended in run_pool(work, submission, to_run, slots, stop):
+        for task in ended:
+            print(f"Ended: {root / task}", flush=True)
     if stop and submission.is_slurm and not is_called_off(submission) and remaining():
         _requeue_if_evicted(submission, remaining(), stop)
     return 0 if all(folder.done.exists() for folder in folders) else UNFINISHED

@@ -1,9 +1,8 @@
 """Running a submission's tasks on this machine, and showing how far they are."""
 
-import math
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,10 +10,11 @@ import msgspec
 from tqdm import tqdm
 
 from dgfreq.errors import Interrupted, UserError
-from dgfreq.runs.folder import RunFolder
+from dgfreq.runs.folder import Progress, RunFolder
 from dgfreq.signals import StopFlag
-from dgfreq.tasks.pool import preload, run_pool
+from dgfreq.tasks.pool import Round, preload, run_pool
 from dgfreq.tasks.slots import make_slots, visible_gpus
+from dgfreq.tasks.time_left import Effort, time_left, time_left_text
 from dgfreq.tasks.work import Submission, Work
 
 _LAYOUT = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} [{elapsed}{desc}]"
@@ -40,8 +40,9 @@ def run_here(work: Work, submission: Submission) -> None:
     print(f"Running {len(tasks)} here, {min(len(slots), len(tasks))} at a time.", flush=True)
     stop = StopFlag()
     with stop.installed():
-        events = run_pool(work, submission, tasks, slots, stop)
-        _show_progress(events, root, tasks, len(slots), describe)
+        efforts = {task: Effort(work.groups.get(task)) for task in tasks}
+        rounds = run_pool(work, submission, tasks, slots, stop)
+        _show_progress(rounds, root, efforts, len(slots), describe)
     if submission.was_moved():
         raise UserError(
             f"{root} was moved or deleted while its runs were training, so they were stopped. "
@@ -51,48 +52,39 @@ def run_here(work: Work, submission: Submission) -> None:
         raise Interrupted
 
 
+def _effort(group: Hashable, seconds: float, folder: RunFolder) -> Effort:
+    """The task's own report also counts the time before it resumed."""
+    report = folder.read_progress() or Progress(step=0, steps=1, seconds=0)
+    share = 1 if folder.done.exists() else report.step / report.steps
+    return Effort(group, max(seconds, report.seconds), share)
+
+
 def _show_progress(
-    events: Iterable[str | None],
+    rounds: Iterable[Round],
     root: Path,
-    tasks: list[str],
+    efforts: dict[str, Effort],
     slots: int,
     describe: Callable[[str], str],
 ) -> None:
-    """A line for each task that ends, and at a terminal a bar. `run_pool` yields the `events`."""
-    pending = dict.fromkeys(tasks)
-
-    def amount_done() -> float:
-        active = (RunFolder(root / task) for task, _ in zip(pending, range(slots), strict=False))
-        reports = filter(None, (folder.read_progress() for folder in active))
-        return len(tasks) - len(pending) + sum(report.step / report.steps for report in reports)
-
+    """A line for each task that ends, and at a terminal a bar."""
     tqdm.monitor_interval = 0  # No thread in a process that forks.
-    started = spoke = expected_end = time.monotonic()
-    with tqdm(total=len(tasks), disable=None, bar_format=_LAYOUT, smoothing=0) as bar:
-        for task in events:
-            now = time.monotonic()
-            if task:
-                del pending[task]
-            if (done := amount_done()) > bar.n:
-                bar.n = done
-                expected_end = started + _total_seconds(now - started, done, len(tasks), slots)
-            left = ""
-            if expected_end > now + 1:
-                left = f", about {timedelta(seconds=round(expected_end - now))} left"
-            bar.set_description_str(left)
-            if task:
-                bar.write(f"{len(tasks) - len(pending)} of {len(tasks)} ended: {describe(task)}")
+    started = spoke = time.monotonic()
+    total, count = len(efforts), 0
+    with tqdm(total=total, disable=None, bar_format=_LAYOUT, smoothing=0) as bar:
+        for active, ended in rounds:
+            for task, seconds in active.items():
+                efforts[task] = _effort(efforts[task].group, seconds, RunFolder(root / task))
+            for task in ended:
+                if efforts[task].share < 1:  # It has failed, which says nothing about the others.
+                    del efforts[task]
+                count += 1
+                bar.write(f"{count} of {total} ended: {describe(task)}")
                 sys.stdout.flush()
-            elif bar.disable and now - spoke > max(_SILENCE, (now - started) / 10):
+            bar.n = count + sum(efforts[task].share for task in active if task not in ended)
+            seconds, untimed = time_left(efforts, slots)
+            left = f", {time_left_text(seconds, untimed)}" if seconds > 1 else ""
+            bar.set_description_str(left)
+            now = time.monotonic()
+            if bar.disable and now - spoke > max(_SILENCE, (now - started) / 10):
                 elapsed, spoke = timedelta(seconds=round(now - started)), now
-                print(f"At {done:.1f} of {len(tasks)} after {elapsed}{left}.", flush=True)
-
-
-def _total_seconds(seconds: float, done: float, tasks: int, slots: int) -> float:
-    """How long all tasks take at this pace. 0 until enough have run, since their kinds differ."""
-    if done < min(tasks / 4, 4 * slots):
-        return 0
-    if done % 1:
-        return seconds * tasks / done
-    # Tasks that report no steps end in rounds, so the others of this round are nearly done.
-    return seconds * math.ceil(tasks / slots) / math.ceil(done / slots)
+                print(f"At {bar.n:.1f} of {total} after {elapsed}{left}.", flush=True)

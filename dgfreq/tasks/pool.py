@@ -10,11 +10,12 @@ import importlib
 import os
 import signal
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dgfreq.errors import Interrupted
 from dgfreq.files import write_json
@@ -24,6 +25,13 @@ from dgfreq.signals import StopFlag
 from dgfreq.tasks.child import WAITING, Child
 from dgfreq.tasks.slots import Slot
 from dgfreq.tasks.work import Submission, Work
+
+
+class Round(NamedTuple):
+    """The seconds of each task that was being worked on, and those of them that have now ended."""
+
+    active: dict[str, float]
+    ended: list[str]
 
 
 def preload(work: Work) -> Any:
@@ -44,7 +52,7 @@ class Worker(Child):
 
     def __init__(self, work: Work, root: Path, slot: Slot, task: str, stop: StopFlag) -> None:
         self.work, self.root, self.slot, self.task, self.stop = work, root, slot, task, stop
-        self.parent = os.getpid()
+        self.parent, self.began = os.getpid(), time.monotonic()
         super().__init__(self._run_tasks)
 
     def _run_tasks(self) -> None:
@@ -87,6 +95,7 @@ class Worker(Child):
             self.pipe.send(self.task)
         if self.task:
             waiting.remove(self.task)
+            self.began = time.monotonic()
         else:
             self.result()
         return bool(self.task)
@@ -107,11 +116,8 @@ def is_called_off(submission: Submission) -> bool:
 
 def run_pool(
     work: Work, submission: Submission, tasks: Sequence[str], slots: Sequence[Slot], stop: StopFlag
-) -> Iterator[str | None]:
-    """Run the tasks until all have ended or `stop`, which the caller has installed.
-
-    Yields each ended id, and None when idle.
-    """
+) -> Iterator[Round]:
+    """Run the tasks until all have ended or `stop`, which the caller has installed."""
     root, retries = Path(submission.root), submission.launcher.retries
     if tasks:
         preload(work)
@@ -126,6 +132,7 @@ def run_pool(
         ready: list[Any] = wait(workers, timeout=0.5)
         if is_called_off(submission):  # Asked now, since it may be why those have ended.
             stop.received.add(signal.SIGTERM)
+        active, ended = {worker.task: time.monotonic() - worker.began for worker in workers}, []
         for worker in ready:
             task, (outcome, cause) = worker.task, worker.result()
             if not (outcome == "waiting" and worker.continue_with(deque() if stop else waiting)):
@@ -139,8 +146,8 @@ def run_pool(
                 continue
             if outcome not in ("done", "waiting", "stopped"):
                 record_failure(root / task, Failure(outcome, cause, crashes[task] + 1))
-            yield task
-        yield None
+            ended.append(task)
+        yield Round(active, ended)
 
 
 def record_failure(folder: Path, failure: Failure) -> None:

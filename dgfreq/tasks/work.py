@@ -24,6 +24,7 @@ class Work(msgspec.Struct):
         memory: a rough need per task on a CPU, in bytes.
         imports: libraries that the tasks need besides `module`, to import once for all of them.
         kinds: by task id. Tasks of one kind share what they compile.
+        groups: by task id, for a local launch's estimate. Tasks of one group take about as long.
     """
 
     module: str
@@ -32,6 +33,7 @@ class Work(msgspec.Struct):
     memory: int = 2**30
     imports: list[str] = []
     kinds: dict[str, str] = {}
+    groups: dict[str, str] = {}
 
 
 class Submission(msgspec.Struct):
@@ -85,7 +87,7 @@ class Submission(msgspec.Struct):
         self.save()
         payloads = {task: work.payloads[task] for job in self.jobs for task in job}
         kinds = {task: work.kinds[task] for task in payloads if task in work.kinds}
-        part = msgspec.structs.replace(work, payloads=payloads, kinds=kinds)
+        part = msgspec.structs.replace(work, payloads=payloads, kinds=kinds, groups={})
         write_json(self.folder / "work.json", part)
 
 

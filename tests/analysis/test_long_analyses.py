@@ -9,7 +9,6 @@ import pytest
 from helpers import PLUGIN, TINY, command, wait_for
 
 from dgfreq.analysis import kde
-from dgfreq.tasks.local import _total_seconds
 
 ONE = (*TINY, "--n_trials", 1, "--test_envs", 0)
 TRAIN = ("train", "--plugin", PLUGIN, "--dataset", "Tiny")
@@ -56,10 +55,3 @@ def test_the_variance_of_many_classes_compares_a_bounded_sample(monkeypatch):
     monkeypatch.setattr(kde, "_SAMPLED_PAIRS", 1)
     assert kde.interclass_variance(features, labels) == pytest.approx(exact, abs=0.01)
     assert compared == {32}
-
-
-def test_the_time_left_is_told_only_once_the_pace_is_known_and_counts_whole_rounds():
-    """24 tasks of 10 s on two cores take 120 s. The first of a round ends just before its twin."""
-    totals = [_total_seconds(10 * ((ended + 1) // 2), ended, 24, 2) for ended in range(1, 25)]
-    assert totals == [0] * 5 + [120] * 19
-    assert _total_seconds(30, 0.3, 1, 2) == pytest.approx(100)  # A run that reports its steps.

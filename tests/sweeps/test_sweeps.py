@@ -155,7 +155,7 @@ def test_ctrl_c_cancel_and_delete_incomplete(tmp_path, gate):
         elif way == "cancel":
             report = sweep_status(cut)
             assert (report["counts"]["running"], report["counts"]["queued"]) == (2, 1)
-            assert report["seconds_left"] > 0 < report["progress"] < 1
+            assert 0 < report["progress"] < 0.25 and report["seconds_left"] is None
             assert "Deleted 0" in cli("sweep", "delete_incomplete", "--output_dir", cut).stdout
             cli("sweep", "cancel", "--output_dir", cut)
         else:

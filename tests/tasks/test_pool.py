@@ -111,8 +111,8 @@ for plugins in ((), ("json",)):
     work = Work("__main__", payloads, Site(plugins=plugins), imports=["torch._dynamo"], kinds=kinds)
     (root := Path(f"root{len(plugins)}")).mkdir()
     (submission := new_submission(root, [list(payloads)], Launcher(retries=0))).save()
-    ended = run_pool(work, submission, list(payloads), [Slot(None, 1)], StopFlag())
-    assert sorted(filter(None, ended)) == sorted(payloads)
+    rounds = run_pool(work, submission, list(payloads), [Slot(None, 1)], StopFlag())
+    assert sorted(task for _, ended in rounds for task in ended) == sorted(payloads)
     assert not list(root.glob("*/failure.json"))
 """
 
