@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
 
@@ -52,11 +52,14 @@ def run_here(work: Work, submission: Submission) -> None:
         raise Interrupted
 
 
-def _effort(group: Hashable, seconds: float, folder: RunFolder) -> Effort:
-    """The task's own report also counts the time before it resumed."""
+def _updated(effort: Effort, seconds: float, folder: RunFolder) -> Effort:
+    """A task's effort, now that this launch has worked on it for so many seconds."""
     report = folder.read_progress() or Progress(step=0, steps=1, seconds=0)
     share = 1 if folder.done.exists() else report.step / report.steps
-    return Effort(group, max(seconds, report.seconds), share)
+    if share == effort.share and effort.shows_pace():  # Reports are rare, and this is an old one.
+        return effort
+    # The report also counts the time before the task resumed.
+    return Effort(effort.group, max(seconds, report.seconds), share)
 
 
 def _show_progress(
@@ -73,7 +76,7 @@ def _show_progress(
     with tqdm(total=total, disable=None, bar_format=_LAYOUT, smoothing=0) as bar:
         for active, ended in rounds:
             for task, seconds in active.items():
-                efforts[task] = _effort(efforts[task].group, seconds, RunFolder(root / task))
+                efforts[task] = _updated(efforts[task], seconds, RunFolder(root / task))
             for task in ended:
                 if efforts[task].share < 1:  # It has failed, which says nothing about the others.
                     del efforts[task]

@@ -9,6 +9,7 @@ import pytest
 from helpers import TINY, run_folders
 
 from dgfreq.files import lock_on
+from dgfreq.runs.folder import RunFolder
 from dgfreq.tasks import local
 from dgfreq.tasks.time_left import Effort, time_left
 
@@ -41,6 +42,14 @@ def test_it_is_within_half_of_the_truth_or_else_a_lower_bound(seed):
         assert untimed or seconds > (end - now) / 1.5
         estimates += not untimed
     assert estimates > 45
+
+
+def test_an_old_report_does_not_slow_the_pace(tmp_path):
+    (tmp_path / "progress.json").write_text('{"step": 30, "steps": 100, "seconds": 5}')
+    effort = Effort("group")
+    for seconds in (6, 15):
+        effort = local._updated(effort, seconds, RunFolder(tmp_path))
+        assert time_left({"task": effort}, 1) == (pytest.approx(14), 0)
 
 
 @pytest.mark.slow
