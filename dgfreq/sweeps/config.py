@@ -4,8 +4,11 @@ from typing import Any
 
 import msgspec
 
-from dgfreq.sweeps.search import is_range
 from dgfreq.tasks.config import Count, Positive
+
+
+def is_range(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) in (["uniform"], ["log_uniform"])
 
 
 def is_subtable(value: Any) -> bool:

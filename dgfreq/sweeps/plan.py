@@ -15,8 +15,8 @@ from dgfreq.protocols import DOMAINBED, Protocol, protocol_named
 from dgfreq.registry import ALGORITHMS, DATASETS
 from dgfreq.reporting.selection import needs_pairs
 from dgfreq.spec import RunSpec, Site, canonical, target_name
-from dgfreq.sweeps.config import Sweep, is_subtable
-from dgfreq.sweeps.search import candidates, is_range
+from dgfreq.sweeps.config import Sweep, is_range, is_subtable
+from dgfreq.sweeps.search import candidates
 
 MAX_RUNS = 1_000_000
 _SHARED = [name for name in Sweep.__struct_fields__ if name in RunSpec.__struct_fields__]

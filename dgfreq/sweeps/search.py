@@ -9,10 +9,7 @@ from typing import Any
 from dgfreq.errors import UserError
 from dgfreq.hparams import Space, seed_hash
 from dgfreq.spec import canonical
-
-
-def is_range(value: Any) -> bool:
-    return isinstance(value, dict) and list(value) in (["uniform"], ["log_uniform"])
+from dgfreq.sweeps.config import is_range
 
 
 def _draw(name: str, values: Any, is_whole: bool, number: int) -> Any:
