@@ -23,6 +23,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["OMP_NUM_THREADS"] = "1"  # Before the workers start, and load their BLAS.
+    # The hub's HTTP client overflows on a timeout above 24 days, which may be set to mean "never".
+    timeout = int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10))
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(timeout, 24 * 3600))
     config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --cuda")
     if not config.getoption("cuda"):
         # The others expect exact repeats, and fork after training in their own process.
