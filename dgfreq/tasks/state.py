@@ -62,11 +62,11 @@ def survey(root: Path, tasks: Iterable[str]) -> Survey:
     submissions = [s for s in read_submissions(root) if s.root == str(root)]
     waiting, unknown = _liveness(result, submissions)
     started = set(os.listdir(root)) if root.is_dir() else set()
-    result.finished_at = _finishing_times(str(root), [task for task in tasks if task in started])
+    prefix = f"{root}{os.sep}"
     for task in tasks:
         failure = None
-        if task in result.finished_at:
-            state = State.DONE
+        if task in started and (time := _finishing_time(prefix + task)) is not None:
+            state, result.finished_at[task] = State.DONE, time
         elif task in started and RunFolder(root / task).is_live():
             state = State.RUNNING
         elif task in started and (failure := RunFolder(root / task).read_failure()):
@@ -85,14 +85,11 @@ def survey(root: Path, tasks: Iterable[str]) -> Survey:
     return result
 
 
-def _finishing_times(root: str, tasks: Iterable[str]) -> dict[str, float]:
-    times = {}
-    for task in tasks:
-        try:
-            times[task] = os.stat(f"{root}/{task}/done").st_mtime
-        except OSError:
-            continue
-    return times
+def _finishing_time(folder: str) -> float | None:
+    try:
+        return os.stat(f"{folder}{os.sep}done").st_mtime
+    except OSError:
+        return None
 
 
 def _job_failure(submission: Submission, index: int) -> Failure | None:
