@@ -52,31 +52,37 @@ def survey_runs(root: Path, names: Iterable[str], thorough: bool = False) -> Sur
     return state
 
 
-def _efforts(
-    state: Survey, runs: Mapping[str, ResolvedRun], names: Iterable[str]
-) -> dict[str, Effort]:
-    """Those of these runs, and of a few finished ones of each group."""
+def _group(run: ResolvedRun) -> tuple[str, str]:
+    return run.spec.dataset, run.spec.algorithm
 
-    def group(name: str) -> tuple[str, str]:
-        return runs[name].spec.dataset, runs[name].spec.algorithm
 
+def _finished_sample(state: Survey, runs: Mapping[str, ResolvedRun]) -> list[str]:
+    """A few finished runs of each group, by which the others are timed."""
     finished = defaultdict(list)
-    for name in state.finished_at:
-        finished[group(name)].append(name)
-    efforts = {name: Effort(group(name)) for name in names}
-    timed = [name for alike in finished.values() for name in alike[-_TIMED_PER_GROUP:]]
-    started = efforts.keys() & os.listdir(state.root) if state.root.is_dir() else set()
-    for name in (*timed, *started):
-        report = RunFolder(state.root / name).read_progress()
-        if report and state.states[name] != State.DAMAGED:
-            share = 1 if name in state.finished_at else report.step / report.steps
-            efforts[name] = Effort(group(name), report.seconds, share)
+    for name in state.having(State.DONE):
+        finished[_group(runs[name])].append(name)
+    return [name for alike in finished.values() for name in alike[-_TIMED_PER_GROUP:]]
+
+
+def _efforts(state: Survey, runs: Mapping[str, ResolvedRun], names: list[str]) -> dict[str, Effort]:
+    """The efforts of these runs. A finished one without a report of its time is left out."""
+    started = set(os.listdir(state.root)) if names and state.root.is_dir() else set()
+    efforts = {}
+    for name in names:
+        group, now = _group(runs[name]), state.states[name]
+        is_usable = name in started and now != State.DAMAGED
+        if is_usable and (report := RunFolder(state.root / name).read_progress()):
+            share = 1 if now == State.DONE else report.step / report.steps
+            efforts[name] = Effort(group, report.seconds, share)
+        elif now != State.DONE:
+            efforts[name] = Effort(group)
     return efforts
 
 
 def estimate(state: Survey, runs: Mapping[str, ResolvedRun], names: Collection[str]) -> str:
     """A sentence on the time that these runs will take, if earlier ones of their group tell."""
-    left = seconds_left(_efforts(state, runs, [*names, *state.having(State.RUNNING)]))
+    earlier = [*_finished_sample(state, runs), *state.having(State.RUNNING)]
+    left = seconds_left(_efforts(state, runs, [*names, *earlier]))
     if not (known := [left[name] for name in names if name in left]):
         return ""
     which = "They" if len(known) == len(names) else f"{len(known)} of them"
@@ -87,14 +93,13 @@ def estimate(state: Survey, runs: Mapping[str, ResolvedRun], names: Collection[s
 
 def _progress(state: Survey, runs: Mapping[str, ResolvedRun]) -> dict[str, Any]:
     """The share of all runs' steps that is done, and the time left for the launched ones."""
-    running, queued = state.having(State.RUNNING), state.having(State.QUEUED)
-    idle = state.having(State.STOPPED, State.FAILED)
-    unfinished = [*running, *queued, *idle]
-    efforts = _efforts(state, runs, unfinished) if unfinished else {}
-    done = len(state.having(State.DONE)) + sum(efforts[name].share for name in unfinished)
-    for name in idle:
-        del efforts[name]
-    seconds, untimed = time_left(efforts, len(running)) if running else (0, 0)
+    launched = _efforts(state, runs, state.having(State.RUNNING, State.QUEUED))
+    idle = _efforts(state, runs, state.having(State.STOPPED, State.FAILED))
+    done = len(state.having(State.DONE)) + sum(e.share for e in (launched | idle).values())
+    seconds, untimed = 0.0, 0
+    if running := state.having(State.RUNNING):
+        finished = _efforts(state, runs, _finished_sample(state, runs))
+        seconds, untimed = time_left(launched | finished, len(running))
     share = done / len(runs) if runs else 1.0
     return {"progress": share, "seconds_left": seconds or None, "untimed": untimed}
 
