@@ -179,9 +179,10 @@ def measure_all(
     for job in jobs:
         if missing := [name for name, file in job.results.items() if not (cache / file).exists()]:
             todo += missing
-            work.payloads[digest(job.results)] = msgspec.to_builtins(job)
-            work.groups[digest(job.results)] = digest(job.subject.columns.get("algorithm"), missing)
-            RunFolder(cache / digest(job.results)).done.unlink(missing_ok=True)
+            task = digest(job.results)
+            work.payloads[task] = msgspec.to_builtins(job)
+            work.groups[task] = digest(job.subject.columns.get("algorithm"), missing)
+            RunFolder(cache / task).done.unlink(missing_ok=True)
     print(f"{counted(len(todo), 'result')} to compute.", flush=True)
     if any("tsne" in name for name in todo):
         work.imports.append("sklearn.manifold")

@@ -137,8 +137,7 @@ class DerivedRuns:
             for name, run in self.planned.items():
                 first, method = run.derived_from[0], name.rpartition("-")[0]
                 title = f"{run.spec.row_name or run.spec.algorithm} + {method}"
-                work.payloads[name] = msgspec.to_builtins(RunTask(run, sites[first], title))
-                work.groups[name] = f"{title} on {run.spec.dataset}"
+                RunTask(run, sites[first], title).add_to(work, name)
                 # They are superseded along with their members.
                 manifest.runs[name] = run.replace(code=run.code | manifest.runs[first].code)
                 if first in manifest.single_source:

@@ -48,6 +48,10 @@ class RunTask(msgspec.Struct):
     title: str
     peers: int = 1
 
+    def add_to(self, work: Work, name: str) -> None:
+        work.payloads[name] = msgspec.to_builtins(self)
+        work.groups[name] = f"{self.title} on {self.run.spec.dataset}"
+
 
 def describe_task(payload: Any, folder: Path) -> str:
     """A line such as "PhaMa on PACS, target A, seed 0: 81.2% on the target"."""
@@ -232,8 +236,6 @@ def _add_tasks(work: Work, update: ManifestUpdate, missing: Sequence[str]) -> No
     titles = _titles({name: manifest.runs[name] for name in shapes})
     sites = {name: launch.site for launch in manifest.launches for name in launch.runs}
     for name, shape in shapes.items():
-        task = RunTask(manifest.runs[name], sites[name], titles[name], peers[shape])
-        work.payloads[name] = msgspec.to_builtins(task)
-        work.groups[name] = f"{task.title} on {task.run.spec.dataset}"
+        RunTask(manifest.runs[name], sites[name], titles[name], peers[shape]).add_to(work, name)
         if not sites[name].plugins:  # A user's code could carry state from one run to the next.
             work.kinds[name] = shape
